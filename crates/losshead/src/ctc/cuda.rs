@@ -1,0 +1,282 @@
+//! Chooses the CUDA kernels, lays out their workspace and launches them.
+
+use super::kernels::{self, CHUNK, CtcKernel, Job, Scratch, Sizes};
+use super::plan::Run;
+use super::{Problem, Targets};
+use crate::Result;
+use crate::cuda::kernel::memory::Strided;
+use crate::cuda::kernel::ptx::{PLANE, Space};
+use crate::cuda::kernel::row::RowPlan;
+use crate::cuda::{Function, Gpu, Launch, Queue};
+use crate::workspace::{Region, Regions};
+
+/// The most shared memory that a block gets without asking.
+const SHARED_LIMIT: usize = 48 << 10;
+
+/// All that planning decides. It needs no GPU.
+#[derive(Clone, Debug)]
+struct Recipe {
+    sizes: Sizes,
+    rows: RowPlan,
+    sums: Space,
+    /// Labels that all the lattices together have room for.
+    labels: usize,
+    /// The most emissions in one frame of one sample.
+    widest: usize,
+}
+
+impl Recipe {
+    fn new(problem: &Problem) -> Self {
+        let &Problem { dtype, frames, batch, classes, targets, options } = problem;
+        let longest = problem.lattice_labels();
+        let (concatenated, labels) = match targets {
+            Targets::Padded { .. } => (false, batch * longest),
+            Targets::Concatenated { total, .. } => (true, total),
+        };
+        // Characters repeat, so a column for each class is the smaller table and needs no gather.
+        let by_class = classes * batch <= 2 * (labels + batch);
+        let widest = if by_class { classes } else { longest + 1 };
+        let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
+        let tiles = longest / PLANE as usize + 1;
+        let sweep_planes = tiles.min(kernels::SWEEP_PLANES as usize);
+        let sizes = Sizes {
+            frames: frames as u64,
+            batch: batch as u64,
+            classes: classes as u64,
+            blank: options.blank as u64,
+            input_kind: options.input_kind as u64,
+            reduction: options.reduction as u64,
+            zero_infinity: options.zero_infinity.into(),
+            longest: targets.longest() as u64,
+            concatenated: concatenated.into(),
+            total_labels: labels as u64,
+            lattice_labels: longest as u64,
+            chunks: frames.div_ceil(CHUNK) as u64,
+            by_class: by_class.into(),
+            sweep_planes: sweep_planes as u64,
+            sweep_cubes: tiles.div_ceil(sweep_planes) as u64,
+        };
+        let sums = if sums_fit { Space::Shared } else { Space::Volatile };
+        Self { sizes, rows: RowPlan::new(dtype, classes), sums, labels, widest }
+    }
+
+    fn kernels(&self) -> [CtcKernel; 4] {
+        let dtype = self.rows.variant.dtype;
+        [
+            CtcKernel::Starts,
+            CtcKernel::Rows(self.rows.variant),
+            CtcKernel::Sweep { math: dtype.math() },
+            CtcKernel::Posteriors { dtype, sums: self.sums },
+        ]
+    }
+
+    /// The launches of [`Recipe::kernels`].
+    fn launches(&self, gradient: bool) -> Result<[Launch; 4]> {
+        let Sizes { batch, chunks, sweep_planes, sweep_cubes, concatenated, .. } = self.sizes;
+        let [batch, chunks, planes, cubes] = [batch, chunks, sweep_planes, sweep_cubes].map(|size| size as usize);
+        let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
+        let starts_units = kernels::STARTS_UNITS as usize;
+        let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
+        Ok([
+            Launch::new(concatenated as usize, starts_units, starts_units / plane * size_of::<u64>())?,
+            self.rows.launch(chunks * CHUNK * batch, kernels::ROW_REDUCTIONS)?,
+            Launch::new(
+                batch * cubes * kernels::sweep_roles(gradient) as usize,
+                planes * plane,
+                planes * kernels::inbox_bytes(math),
+            )?,
+            Launch::new(
+                1 + usize::from(gradient) * chunks * batch,
+                kernels::POSTERIOR_UNITS as usize,
+                kernels::posterior_shared_bytes(math, shared_columns),
+            )?,
+        ])
+    }
+}
+
+/// The regions of [`Scratch`], and one for labels and lengths that come from the host.
+#[derive(Clone, Debug)]
+struct Layout {
+    uploads: Region,
+    starts: Region,
+    ticket: Region,
+    totals: Region,
+    bad_positions: Region,
+    emissions: Region,
+    seams: Region,
+    checkpoints: Region,
+    first_positions: Region,
+    sums: Region,
+    forward_size: usize,
+    size: usize,
+}
+
+impl Layout {
+    fn new(problem: &Problem, recipe: &Recipe) -> Result<Self> {
+        let (batch, chunks, float) = (problem.batch, recipe.sizes.chunks as usize, problem.dtype.math().size());
+        let (wide, positions) = (2 * float, recipe.labels + batch);
+        let columns = if recipe.sizes.by_class != 0 { batch * problem.classes } else { positions };
+        let mut regions = Regions::default();
+        Ok(Self {
+            uploads: regions.add(&[problem.stored_labels() + 2 * batch, size_of::<i64>()])?,
+            starts: regions.add(&[batch + 1, size_of::<u64>()])?,
+            ticket: regions.add(&[size_of::<u32>()])?,
+            totals: regions.add(&[batch, wide])?,
+            bad_positions: regions.add(&[batch, size_of::<u32>()])?,
+            emissions: regions.add(&[chunks, CHUNK, columns, wide])?,
+            seams: regions.add(&[chunks, CHUNK, 2, recipe.labels / PLANE as usize, wide])?,
+            forward_size: regions.size(),
+            checkpoints: regions.add(&[chunks + 1, 2, positions, 2, wide])?,
+            first_positions: regions.add(&[positions, size_of::<u32>()])?,
+            sums: regions.add(&[usize::from(recipe.sums != Space::Shared), chunks, CHUNK, columns, float])?,
+            size: regions.size(),
+        })
+    }
+
+    fn scratch(&self, workspace: usize) -> Scratch {
+        let address = |region: Region| region.within(workspace) as u64;
+        Scratch {
+            starts: address(self.starts),
+            ticket: address(self.ticket),
+            totals: address(self.totals),
+            bad_positions: address(self.bad_positions),
+            emissions: address(self.emissions),
+            seams: address(self.seams),
+            checkpoints: address(self.checkpoints),
+            first_positions: address(self.first_positions),
+            sums: address(self.sums),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CudaPlan {
+    gpu: &'static Gpu,
+    recipe: Recipe,
+    layout: Layout,
+    functions: [Function<CtcKernel>; 4],
+    /// Without a gradient, and with one.
+    launches: [[Launch; 4]; 2],
+}
+
+impl CudaPlan {
+    pub fn new(problem: &Problem, ordinal: usize) -> Result<Self> {
+        let recipe = Recipe::new(problem);
+        let layout = Layout::new(problem, &recipe)?;
+        let launches = [recipe.launches(false)?, recipe.launches(true)?];
+        let gpu = Gpu::get(ordinal)?;
+        Ok(Self { gpu, functions: gpu.load(recipe.kernels())?, recipe, layout, launches })
+    }
+
+    pub fn workspace_size(&self, gradient: bool) -> usize {
+        if gradient { self.layout.size } else { self.layout.forward_size }
+    }
+
+    /// The architecture and the variant.
+    pub fn describe(&self) -> (String, String) {
+        let Recipe { rows, sizes, sums, .. } = &self.recipe;
+        let streamed = if rows.variant.streamed { "-streamed" } else { "" };
+        let columns = if sizes.by_class != 0 { "class" } else { "position" };
+        let sums = if *sums == Space::Shared { "shared" } else { "global" };
+        let variant = format!("rows-{}x{}{streamed}.by-{columns}.{sums}-sums", rows.team, rows.variant.items);
+        (format!("sm_{}", self.gpu.architecture), variant)
+    }
+
+    /// # Safety
+    ///
+    /// `run` must be bound to `problem`, which this plan is for, and to the queue's device.
+    pub unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
+        let mut labels = run.labels;
+        let targets_shape = match problem.targets {
+            Targets::Padded { width } => [problem.batch, width],
+            Targets::Concatenated { total, .. } => [total, 1],
+        };
+        self.gpu.enter(|| {
+            let mut integers = [
+                ("targets", &mut labels.targets, targets_shape),
+                ("input_lengths", &mut labels.input_lengths, [problem.batch, 1]),
+                ("target_lengths", &mut labels.target_lengths, [problem.batch, 1]),
+            ];
+            // SAFETY: these are the bound shapes, and `uploads` has room for all three.
+            unsafe { queue.move_to_device(&mut integers, self.layout.uploads.within(run.workspace)) }?;
+            let optional = |tensor: Option<_>| tensor.map(Strided::from).unwrap_or_default();
+            let job = Job {
+                sizes: self.recipe.sizes,
+                scratch: self.layout.scratch(run.workspace),
+                teams: self.recipe.rows.teams(run.input, run.gradient),
+                status: queue.status(),
+                input: run.input.into(),
+                targets: labels.targets.into(),
+                input_lengths: labels.input_lengths.into(),
+                target_lengths: labels.target_lengths.into(),
+                upstream: optional(run.upstream),
+                loss: optional(run.loss),
+                gradient: optional(run.gradient),
+            };
+            let launches = self.launches[usize::from(job.gradient.address != 0)];
+            // SAFETY: the tensors are bound to these sizes, and the kernels check what they hold.
+            self.functions
+                .into_iter()
+                .zip(launches)
+                .try_for_each(|(function, size)| unsafe { queue.launch(function, size, &job) })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::ctc::Options;
+    use crate::cuda::{compile, nvrtc::nvrtc};
+    use rayon::prelude::*;
+    use std::collections::HashSet;
+
+    fn problem(dtype: DType, [frames, batch, classes, width]: [usize; 4]) -> Problem {
+        Problem { dtype, frames, batch, classes, targets: Targets::Padded { width }, options: Options::default() }
+    }
+
+    #[test]
+    fn changing_batch_shapes_share_their_kernels() {
+        let shapes = (0..1000).map(|n| [1 + n * 37 % 4000, 1 + n * 13 % 256, 5000, n * 7 % 1200]);
+        let kernels: HashSet<_> = shapes.flat_map(|shape| Recipe::new(&problem(DType::F32, shape)).kernels()).collect();
+        assert_eq!(kernels.len(), 5);
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC; scripts/check runs it"]
+    fn every_variant_compiles_for_every_architecture() {
+        let mut kernels = HashSet::new();
+        for &dtype in DType::FLOATS {
+            for classes in (0..=20).map(|power| 1 << power) {
+                kernels.extend(Recipe::new(&problem(dtype, [5000, 1, classes, 5000])).kernels());
+            }
+        }
+        // Starts, two sweeps, and for each type four kinds of rows and two of posteriors.
+        assert_eq!(kernels.len(), 3 + 4 * 6);
+        kernels.into_par_iter().for_each(|kernel| {
+            for architecture in [75, 80, 86, 89, 90, 100, 120] {
+                let source = compile::source(kernel, architecture).unwrap();
+                if let Some(folder) = std::env::var_os("LH_DUMP") {
+                    if architecture != 90 {
+                        continue;
+                    }
+                    let name = format!(
+                        "{}/{}",
+                        folder.to_string_lossy(),
+                        format!("{kernel:?}").replace(|c: char| !c.is_alphanumeric(), "")
+                    );
+                    std::fs::write(format!("{name}.cu"), &source).unwrap();
+                    std::fs::write(format!("{name}.cubin"), nvrtc().unwrap().compile(&source, architecture).unwrap())
+                        .unwrap();
+                    continue;
+                }
+                let cubin = nvrtc()
+                    .unwrap()
+                    .compile(&source, architecture)
+                    .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
+                assert!(cubin.starts_with(b"\x7fELF"), "{kernel:?} on sm_{architecture}");
+            }
+        });
+    }
+}

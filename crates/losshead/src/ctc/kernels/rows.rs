@@ -1,0 +1,145 @@
+//! The one pass over the input.
+
+use super::job::{Job, Sample};
+use super::lattice::{CHUNK, Direction};
+use super::wide::{Wide, wide_bytes};
+use crate::ctc::InputKind;
+use crate::cuda::kernel::memory::read;
+use crate::cuda::kernel::ptx::{Space, store};
+use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
+use crate::cuda::kernel::row::{Combine, Member, Row, RowVariant, reduce};
+use cubecl_core as cubecl;
+use cubecl_core::prelude::*;
+
+pub const ROW_REDUCTIONS: usize = 2;
+
+/// For each frame of each sample, rounded up to whole chunks: stores the emissions, marks the
+/// seams as pending, and writes the gradient as if every posterior were zero.
+///
+/// With a column for each class, `posteriors` writes the whole gradient of real frames instead.
+/// A NaN or +infinity makes the blank's emission NaN, and so the target's probability.
+#[cube]
+pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
+    let member = Member::new(&job.teams, variant);
+    let (batch, classes) = (job.sizes.batch as u32, job.sizes.classes as u32);
+    let frame = member.row / batch;
+    let sample = job.sample(member.row % batch);
+    if CUBE_POS_X == 0 && UNIT_POS_X == 0 {
+        store::<u32>(job.scratch.ticket, 0u32, Space::Global);
+    }
+
+    let is_real = frame < sample.frames;
+    let normalizes = job.input_is(InputKind::Logits);
+    let has_gradient = job.gradient.is_present();
+    let scans = is_real && (normalizes || (has_gradient && job.input_is(InputKind::LogProbs)));
+    let writes = has_gradient && frame < job.sizes.frames as u32 && !(is_real && job.by_class());
+    let input = Row {
+        address: job.input.at(frame, sample.index),
+        step: job.input.stride2,
+        length: select(scans, classes, 0u32),
+    };
+    let output = Row {
+        address: job.gradient.at(frame, sample.index),
+        step: job.gradient.stride2,
+        length: select(writes, classes, 0u32),
+    };
+
+    // Each unit works relative to its own maximum, so it need not wait for the team's.
+    let masked = constant::<F>(f64::NEG_INFINITY);
+    let mut values = Array::<F>::new(comptime![variant.slots()]);
+    let mut own_top = F::min_value();
+    let mut own_sum = F::new(0.0);
+    for round in 0..member.rounds {
+        member.load::<F>(&input, round, masked, &mut values);
+        let earlier_top = own_top;
+        #[unroll]
+        for k in 0..comptime![variant.slots()] {
+            own_top = own_top.max(values[k]);
+        }
+        let sum = exponentiate::<F>(&mut values, own_top, variant);
+        own_sum = fma(own_sum, exp::<F>(earlier_top - own_top), sum);
+    }
+    let row_top = reduce::<F>(own_top, Combine::Max, member.units, 0usize);
+    let mut own_share = own_sum * exp::<F>(own_top - row_top);
+    if is_real && !scans && reads_poison::<F>(job, &sample, &member, &input, variant) {
+        own_share = constant::<F>(f64::NAN);
+    }
+    let row_sum = reduce::<F>(own_share, Combine::Sum, member.units, 1usize);
+    let top = select(normalizes, row_top, F::new(0.0));
+    // The sum is at least one, unless every class is masked and any divisor will do.
+    let inverse_sum = select(normalizes, F::new(1.0) / row_sum.max(F::new(1.0)), F::new(1.0));
+
+    if writes {
+        let factor =
+            select(scans, exp::<F>(own_top - top) * inverse_sum * job.gradient_scale::<F>(&sample), F::new(0.0));
+        // The last rounds are the likeliest to be in cache still.
+        for later_rounds in 0..member.rounds {
+            let round = member.rounds - 1 - later_rounds;
+            if comptime![variant.streamed] {
+                member.load::<F>(&input, round, masked, &mut values);
+                exponentiate::<F>(&mut values, own_top, variant);
+            }
+            #[unroll]
+            for k in 0..comptime![variant.slots()] {
+                values[k] *= factor;
+            }
+            member.store::<F>(&output, round, &values);
+        }
+    }
+
+    if frame < sample.chunks() * CHUNK as u32 {
+        let emissions = job.emissions_at::<F>(&sample, frame);
+        let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0)).normalized();
+        for column in range_stepped(member.unit, job.columns(&sample), member.units) {
+            let is_blank = column == job.blank_column(&sample);
+            let mut emission = Wide::<F>::indicator(is_blank);
+            if is_real {
+                let x = in_column::<F>(job, &sample, &input, column, variant);
+                emission = Wide::<F>::exp_of_difference(x, top).times(normalizer);
+                emission.mantissa = select(is_blank && is_poison::<F>(row_sum), row_sum, emission.mantissa);
+            }
+            emission.write(emissions + column as u64 * wide_bytes::<F>(), Space::Global);
+        }
+
+        // Each frame marks an equal share of its chunk's seams.
+        let share = 2 * sample.seams();
+        let seams = job.seam_at::<F>(&sample, frame / CHUNK as u32, Direction::Forward, 0u32);
+        for k in range_stepped(member.unit, share, member.units) {
+            let cell = frame % CHUNK as u32 * share + k;
+            Wide::<F>::pending().write(seams + cell as u64 * wide_bytes::<F>(), Space::Global);
+        }
+    }
+}
+
+/// Turns each value x into e^(x - top), and returns their sum.
+#[cube]
+fn exponentiate<F: Real>(values: &mut Array<F>, top: F, #[comptime] variant: RowVariant) -> F {
+    let mut sum = F::new(0.0);
+    #[unroll]
+    for k in 0..comptime![variant.slots()] {
+        values[k] = exp::<F>(values[k] - top);
+        sum += values[k];
+    }
+    sum
+}
+
+#[cube]
+fn in_column<F: Real>(job: &Job, sample: &Sample, input: &Row, column: u32, #[comptime] variant: RowVariant) -> F {
+    read::<F>(input.address + job.class_of_column(sample, column) as u64 * input.step, comptime![variant.dtype])
+}
+
+/// Whether any of this unit's columns holds NaN or +infinity.
+#[cube]
+fn reads_poison<F: Real>(
+    job: &Job,
+    sample: &Sample,
+    member: &Member,
+    input: &Row,
+    #[comptime] variant: RowVariant,
+) -> bool {
+    let mut found = false;
+    for column in range_stepped(member.unit, job.columns(sample), member.units) {
+        found |= is_poison::<F>(in_column::<F>(job, sample, input, column, variant));
+    }
+    found
+}

@@ -1,0 +1,81 @@
+//! Connectionist temporal classification (CTC) loss.
+//!
+//! | Argument | Shape | Type |
+//! |---|---|---|
+//! | `input`, `gradient` | `[frames, batch, classes]`, any strides | f16, bf16, f32 or f64 |
+//! | `targets` | `[batch, width]` or `[total]` | i32 or i64, on the host or the device |
+//! | `input_lengths`, `target_lengths` | `[batch]` | i32 or i64, on the host or the device |
+//! | `loss` | `[batch]` without a reduction, else one element | f64 for f64, else f32 |
+//! | `upstream` | as `loss`, or one element | as `loss` |
+//!
+//! [`loss`] and [`loss_and_gradient`] are the easy calls. A [`Plan`] lets the caller own the
+//! workspace and pass an upstream gradient:
+//!
+//! ```
+//! use losshead::{Device, Preference, Stream, View, ViewMut, ctc};
+//!
+//! let (logits, shape) = ([0.0f32; 3 * 4], [3, 1, 4]);
+//! let batch = ctc::Batch {
+//!     input: View::from(&logits).shaped(shape),
+//!     targets: View::from(&[0i32; 0]),
+//!     input_lengths: View::from(&[3]),
+//!     target_lengths: View::from(&[0]),
+//! };
+//! let problem = ctc::Problem::of(&batch, ctc::Options::default())?;
+//! let plan = ctc::Plan::new(problem, Device::Cpu, Preference::default())?;
+//! let mut workspace = vec![0u8; plan.workspace_size()];
+//! let mut gradient = [0.0f32; 3 * 4];
+//! plan.backward(
+//!     &batch,
+//!     View::from(&[2.0f32]),
+//!     ViewMut::from(&mut gradient).shaped(shape),
+//!     ViewMut::from(&mut workspace),
+//!     &Stream::cpu(),
+//! )?;
+//! assert_eq!(gradient[..4], [-1.5, 0.5, 0.5, 0.5]);
+//! # Ok::<(), losshead::Error>(())
+//! ```
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(feature = "cuda")]
+mod kernels;
+mod labels;
+mod plan;
+mod problem;
+mod range;
+
+pub use plan::Plan;
+pub use problem::{InputKind, MAX_BATCH, MAX_COUNT, MAX_FRAMES, Options, Problem, Targets};
+
+use crate::{Preference, Result, Stream, View, ViewMut};
+
+/// The tensors that a run reads. The [module's table](self) has their shapes.
+#[derive(Clone, Copy, Debug)]
+pub struct Batch<'a> {
+    /// The model's output.
+    pub input: View<'a>,
+    /// The labels, padded or concatenated.
+    pub targets: View<'a>,
+    /// The frames that each sample uses. The rest are never read.
+    pub input_lengths: View<'a>,
+    /// The labels that each sample has.
+    pub target_lengths: View<'a>,
+}
+
+fn plan_for(batch: &Batch, options: Options, stream: &Stream) -> Result<Plan> {
+    Plan::new(Problem::of(batch, options)?, stream.device(), Preference::default())
+}
+
+/// Computes the loss, with a plan and a workspace of its own.
+pub fn loss(batch: &Batch, options: Options, loss: ViewMut, stream: &Stream) -> Result {
+    let plan = plan_for(batch, options, stream)?;
+    stream.with_workspace(plan.forward_workspace_size(), |workspace| plan.forward(batch, loss, workspace, stream))
+}
+
+/// Computes the loss and the gradient of its sum, with a plan and a workspace of its own.
+pub fn loss_and_gradient(batch: &Batch, options: Options, loss: ViewMut, gradient: ViewMut, stream: &Stream) -> Result {
+    let plan = plan_for(batch, options, stream)?;
+    stream.with_workspace(plan.workspace_size(), |workspace| plan.fused(batch, None, loss, gradient, workspace, stream))
+}

@@ -1,0 +1,129 @@
+//! What a CTC call computes.
+
+use super::Batch;
+use crate::plan::check_limit;
+use crate::{DType, Error, Reduction, Result};
+
+/// The most frames in a problem.
+pub const MAX_FRAMES: usize = 1 << 24;
+/// The most samples in a batch.
+pub const MAX_BATCH: usize = 1 << 24;
+/// The most classes, the most labels in a batch, and the most frames times samples.
+pub const MAX_COUNT: usize = 1 << 30;
+
+/// What the input holds, which also decides what the gradient is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum InputKind {
+    /// Log-softmax is applied first. The gradient is `softmax(x) - posterior`.
+    #[default]
+    Logits,
+    /// Normalised log-probabilities. The gradient is PyTorch's, `exp(x) - posterior`: a
+    /// log-softmax passes it back unchanged, without the cancellation that `-posterior` suffers.
+    LogProbs,
+    /// Log-scores that need not be normalised. The gradient is the true one, `-posterior`.
+    Scores,
+}
+
+/// The choices that are not sizes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// What the input holds.
+    pub input_kind: InputKind,
+    /// The blank's class.
+    pub blank: usize,
+    /// [`Reduction::Mean`] divides each loss by its target length (at least 1), then by the batch size.
+    pub reduction: Reduction,
+    /// Makes a sample that has no path cost 0 instead of infinity.
+    pub zero_infinity: bool,
+}
+
+/// How the targets are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Targets {
+    /// `[batch, width]`. Entries past a target's length are ignored.
+    Padded {
+        /// Entries in each row.
+        width: usize,
+    },
+    /// `[total]`: one target after another.
+    Concatenated {
+        /// The sum of the target lengths.
+        total: usize,
+        /// A bound on any one length. `total` will do; a tighter one saves time and workspace.
+        longest: usize,
+    },
+}
+
+impl Targets {
+    /// The greatest target length allowed.
+    pub(super) fn longest(self) -> usize {
+        match self {
+            Self::Padded { width } => width,
+            Self::Concatenated { total, longest } => total.min(longest),
+        }
+    }
+}
+
+/// Sizes and options: all that planning needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Problem {
+    /// The type of the input and its gradient.
+    pub dtype: DType,
+    /// Frames in the input, padding included.
+    pub frames: usize,
+    /// Samples.
+    pub batch: usize,
+    /// Classes, the blank included.
+    pub classes: usize,
+    /// How the targets are stored.
+    pub targets: Targets,
+    /// Everything else.
+    pub options: Options,
+}
+
+impl Problem {
+    /// The problem that fits these tensors.
+    pub fn of(batch: &Batch, options: Options) -> Result<Self> {
+        let wrong_rank = |name, shape, expected| Error::invalid(name, format_args!("shape {shape:?}"), expected);
+        let &[frames, samples, classes] = batch.input.shape() else {
+            return Err(wrong_rank("input", batch.input.shape(), "[frames, batch, classes]"));
+        };
+        check_limit("batch", samples, MAX_BATCH)?;
+        let targets = match *batch.targets.shape() {
+            [_, width] => Targets::Padded { width },
+            [total] => {
+                let longest = super::labels::longest_on_host(batch.target_lengths, samples)?;
+                Targets::Concatenated { total, longest: longest.unwrap_or(total) }
+            }
+            _ => return Err(wrong_rank("targets", batch.targets.shape(), "[batch, width] or [labels]")),
+        };
+        Ok(Self { dtype: batch.input.dtype(), frames, batch: samples, classes, targets, options })
+    }
+
+    pub(super) fn check(&self) -> Result {
+        self.dtype.check("input", DType::FLOATS)?;
+        check_limit("frames", self.frames, MAX_FRAMES)?;
+        check_limit("batch", self.batch, MAX_BATCH)?;
+        check_limit("classes", self.classes, MAX_COUNT)?;
+        check_limit("frames x batch", self.frames.saturating_mul(self.batch), MAX_COUNT)?;
+        check_limit("labels in targets", self.stored_labels(), MAX_COUNT)?;
+        if self.options.blank >= self.classes {
+            let expected = format!("less than the number of classes, {}", self.classes);
+            return Err(Error::invalid("blank", self.options.blank, expected));
+        }
+        Ok(())
+    }
+
+    /// Entries in the targets, padding included.
+    pub(super) fn stored_labels(&self) -> usize {
+        match self.targets {
+            Targets::Padded { width } => width.saturating_mul(self.batch.max(1)),
+            Targets::Concatenated { total, .. } => total,
+        }
+    }
+
+    /// The most labels in one lattice. A target longer than its input has no path, and gets none.
+    pub(super) fn lattice_labels(&self) -> usize {
+        self.targets.longest().min(self.frames)
+    }
+}

@@ -1,0 +1,218 @@
+//! Every inline-PTX operation. The emulator in `tests/` implements each opcode here.
+//!
+//! Plane operations need all 32 lanes to take part.
+
+use cubecl_core as cubecl;
+use cubecl_core::prelude::*;
+use cubecl_cpp::cuda::ptx::generic_to_shared;
+
+/// Lanes in a plane. CubeCL's own `PLANE_DIM` is a run-time value.
+pub const PLANE: u32 = 32;
+
+/// Where an access goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Space {
+    Global,
+    /// Global memory that other blocks write while the kernel runs. Accesses go past L1.
+    Volatile,
+    Shared,
+}
+
+impl Space {
+    fn qualifier(self) -> &'static str {
+        match self {
+            Self::Global => "global",
+            Self::Volatile => "volatile.global",
+            Self::Shared => "shared",
+        }
+    }
+
+    /// Atomics are never cached, and take no `volatile`.
+    fn state_space(self) -> &'static str {
+        self.qualifier().trim_start_matches("volatile.")
+    }
+}
+
+/// The PTX type of a scalar or vector, such as `b32` or `v4.b32`.
+fn bits_type(scalar_bytes: usize, lanes: usize) -> String {
+    match lanes {
+        1 => format!("b{}", scalar_bytes * 8),
+        _ => format!("v{lanes}.b{}", scalar_bytes * 8),
+    }
+}
+
+/// Whether the target is sm_80 or later.
+#[cube]
+fn has_ampere() -> comptime_type!(bool) {
+    let device = cubecl::frontend::comptime::device_properties().comptime();
+    comptime![device.identity.fingerprint.parse::<u32>().is_ok_and(|architecture| architecture >= 80)]
+}
+
+/// Pass every `gpu_asm!` input through this. CubeCL 0.11 silently passes the *address* of
+/// anything it holds in a variable: a `let mut`, or the result of an `if` or an asm.
+#[cube]
+pub fn by_value<T: CubePrimitive>(x: T) -> T {
+    intrinsic!(|scope| x.read_value(scope).into())
+}
+
+/// The start of the block's shared memory. The launch says how much there is.
+#[cube]
+pub fn shared_memory() -> u64 {
+    let first = Shared::<[Vector<u32, Const<4>>]>::new_slice(1usize);
+    generic_to_shared::<Vector<u32, Const<4>>>(first.as_ptr()) as u64
+}
+
+/// Loads a scalar, or a vector of at most 16 bytes.
+#[cube]
+pub fn load<T: CubePrimitive>(address: u64, #[comptime] space: Space) -> T {
+    let qualifier = comptime![space.qualifier()];
+    let (bytes, lanes) = (T::Scalar::size().comptime(), T::vector_size().comptime());
+    let bits = comptime![bits_type(bytes, lanes)];
+    let value: T;
+    gpu_asm!(
+        "ld.{qualifier}.{bits} {value}, [{address}];",
+        value = out(_) value,
+        address = in(_) by_value::<u64>(address)
+    );
+    value
+}
+
+/// Stores a scalar, or a vector of at most 16 bytes.
+#[cube]
+pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space) {
+    let qualifier = comptime![space.qualifier()];
+    let (bytes, lanes) = (T::Scalar::size().comptime(), T::vector_size().comptime());
+    let bits = comptime![bits_type(bytes, lanes)];
+    gpu_asm!(
+        "st.{qualifier}.{bits} [{address}], {value};",
+        address = in(_) by_value::<u64>(address),
+        value = in(_) by_value::<T>(value)
+    );
+}
+
+/// Adds to a 32-bit or 64-bit integer atomically.
+#[cube]
+pub fn atomic_add<T: Int>(address: u64, value: T, #[comptime] space: Space) {
+    let qualifier = comptime![space.state_space()];
+    let bits = comptime![size_of::<T>() * 8];
+    gpu_asm!(
+        "red.{qualifier}.add.u{bits} [{address}], {value};",
+        address = in(_) by_value::<u64>(address),
+        value = in(_) by_value::<T>(value)
+    );
+}
+
+/// Adds one to a counter in global memory, and returns what it held.
+#[cube]
+pub fn take_ticket(address: u64) -> u32 {
+    let ticket: u32;
+    gpu_asm!(
+        "atom.global.add.u32 {ticket}, [{address}], {one};",
+        ticket = out(_) ticket,
+        address = in(_) by_value::<u64>(address),
+        one = in(_) 1u32
+    );
+    ticket
+}
+
+/// Makes this unit's earlier stores visible to the host before its later ones.
+#[cube]
+pub fn fence_system() {
+    gpu_asm!("fence.acq_rel.sys;");
+}
+
+/// 2^x in one instruction, within 2 ULP. Results below 2^-126 are zero.
+#[cube]
+pub fn exp2_approx(x: f32) -> f32 {
+    let y: f32;
+    gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) by_value::<f32>(x), options(pure, nomem));
+    y
+}
+
+/// Widens the bits of an f16.
+#[cube]
+pub fn widen_f16(bits: u16) -> f32 {
+    let y: f32;
+    gpu_asm!("cvt.f32.f16 {y}, {x};", y = out(_) y, x = in(_) by_value::<u16>(bits), options(pure, nomem));
+    y
+}
+
+/// Rounds two floats to f16 or bf16, and packs their bits into one word.
+#[cube]
+pub fn narrow_pair(low: f32, high: f32, #[comptime] brain: bool) -> u32 {
+    if has_ampere() {
+        let format = comptime![if brain { "bf16x2" } else { "f16x2" }];
+        let pair: u32;
+        gpu_asm!(
+            "cvt.rn.{format}.f32 {pair}, {high}, {low};",
+            pair = out(_) pair,
+            high = in(_) by_value::<f32>(high),
+            low = in(_) by_value::<f32>(low),
+            options(pure, nomem)
+        );
+        pair
+    } else {
+        narrow_on_turing(low, brain) | (narrow_on_turing(high, brain) << 16)
+    }
+}
+
+#[cube]
+fn narrow_on_turing(x: f32, #[comptime] brain: bool) -> u32 {
+    if brain {
+        // Nearest, ties to even. The carry would turn a NaN into something else.
+        let bits = u32::reinterpret(x);
+        let is_nan = (bits & 0x7fff_ffff) > 0x7f80_0000;
+        select(is_nan, 0x7fffu32, (bits + 0x7fff + ((bits >> 16) & 1)) >> 16)
+    } else {
+        let y: u16;
+        gpu_asm!("cvt.rn.f16.f32 {y}, {x};", y = out(_) y, x = in(_) by_value::<f32>(x), options(pure, nomem));
+        y as u32
+    }
+}
+
+/// Which lane a shuffle reads from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// The one with this number.
+    At,
+    /// This many lower, or its own if there is none.
+    Below,
+    /// This many higher, or its own if there is none.
+    Above,
+    /// The one whose number differs in these bits.
+    Xor,
+}
+
+/// A 32-bit or 64-bit value from another lane. CubeCL's shuffles ask for the active mask each
+/// time, which costs three more instructions.
+#[cube]
+pub fn shuffle<T: Numeric>(x: T, #[comptime] lane: Lane, operand: u32) -> T {
+    if comptime![size_of::<T>() == 8] {
+        let bits = u64::reinterpret(x);
+        let low = shuffle_word(bits as u32, lane, operand);
+        let high = shuffle_word((bits >> 32) as u32, lane, operand);
+        T::reinterpret(((high as u64) << 32) | low as u64)
+    } else {
+        T::reinterpret(shuffle_word(u32::reinterpret(x), lane, operand))
+    }
+}
+
+#[cube]
+fn shuffle_word(x: u32, #[comptime] lane: Lane, operand: u32) -> u32 {
+    let (mode, clamp) = comptime![match lane {
+        Lane::At => ("idx", 31),
+        Lane::Below => ("up", 0),
+        Lane::Above => ("down", 31),
+        Lane::Xor => ("bfly", 31),
+    }];
+    let y: u32;
+    // Not `pure`: a shuffle must not be moved into a branch.
+    gpu_asm!(
+        "shfl.sync.{mode}.b32 {y}, {x}, {operand}, {clamp}, -1;",
+        y = out(_) y,
+        x = in(_) by_value::<u32>(x),
+        operand = in(_) by_value::<u32>(operand),
+        options(nomem)
+    );
+    y
+}

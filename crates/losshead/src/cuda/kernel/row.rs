@@ -1,0 +1,304 @@
+//! The skeleton of every row-wise kernel: a team of units holds a row in registers, so that
+//! each element is read once and written once.
+//!
+//! A team is part of a plane, a plane, or a whole cube. Rows that are dense in memory move as
+//! 16-byte vectors whatever their length and alignment: the few elements before the first
+//! vector and after the last go to one extra register each.
+
+use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
+use super::ptx::{Lane, PLANE, Space, load, shared_memory, shuffle, store};
+use super::real::Real;
+use crate::cuda::Launch;
+use crate::tensor::Tensor;
+use crate::{DType, Result};
+use bytemuck::{Pod, Zeroable};
+use cubecl_core as cubecl;
+use cubecl_core::prelude::*;
+
+/// The most units in a cube.
+pub const MAX_CUBE: usize = 1024;
+/// Units in a cube that holds several teams.
+const SHARED_CUBE: usize = 256;
+/// Shared memory for one reduction across planes.
+pub const REDUCTION_BYTES: usize = PLANE as usize * size_of::<f64>();
+/// Items in each unit for rows so short that vectors would gain nothing.
+const SHORT_ITEMS: usize = 4;
+
+/// The comptime part of a row kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RowVariant {
+    pub dtype: DType,
+    /// Elements that each unit holds at a time.
+    pub items: usize,
+    /// The row is too long for registers, and passes through them in rounds.
+    pub streamed: bool,
+}
+
+impl RowVariant {
+    /// Registers, in elements: the items, and one for an end of the row.
+    pub fn slots(&self) -> usize {
+        self.items + usize::from(self.has_vectors())
+    }
+
+    fn has_vectors(&self) -> bool {
+        self.items > SHORT_ITEMS
+    }
+
+    fn vector_width(&self) -> usize {
+        VECTOR_BYTES / self.dtype.size()
+    }
+}
+
+/// How rows of one length are dealt to units.
+#[derive(Clone, Copy, Debug)]
+pub struct RowPlan {
+    pub variant: RowVariant,
+    pub team: usize,
+    length: usize,
+}
+
+impl RowPlan {
+    pub fn new(dtype: DType, length: usize) -> Self {
+        let plane = PLANE as usize;
+        // A cube of 1024 has 64 registers for each unit.
+        let most_items = 128 / dtype.math().size();
+        let switch: usize = std::env::var("LH_SWITCH").map_or(4096, |v| v.parse().unwrap());
+        let items = match length {
+            _ if length <= SHORT_ITEMS * plane => SHORT_ITEMS,
+            _ if length <= switch.max(512) => most_items / 2,
+            _ => most_items,
+        };
+        let team = match length.div_ceil(items) {
+            // The ends of a row of 16-bit elements need 14 units.
+            few if few <= plane => few.next_power_of_two().max(if items == SHORT_ITEMS { 8 } else { 16 }),
+            many => many.next_multiple_of(plane),
+        };
+        Self { variant: RowVariant { dtype, items, streamed: team > MAX_CUBE }, team: team.min(MAX_CUBE), length }
+    }
+
+    /// The launch for a kernel that does `reductions` reductions.
+    pub fn launch(&self, rows: usize, reductions: usize) -> Result<Launch> {
+        let teams = self.teams_in_cube();
+        Launch::new(rows.div_ceil(teams), teams * self.team, reductions * REDUCTION_BYTES)
+    }
+
+    fn teams_in_cube(&self) -> usize {
+        if self.team <= PLANE as usize { SHARED_CUBE / self.team } else { 1 }
+    }
+
+    /// The run-time part, for tensors whose last dimension holds the rows.
+    pub fn teams(&self, input: Tensor, output: Option<Tensor>) -> Teams {
+        let phase = |tensor: Tensor| {
+            let [outer, inner, _] = tensor.strides.map(|stride| stride % self.variant.vector_width());
+            (tensor.address % VECTOR_BYTES, outer, inner, tensor.strides[2])
+        };
+        let vectorized = input.strides[2] == 1 && output.is_none_or(|output| phase(output) == phase(input));
+        Teams {
+            units: self.team as u64,
+            in_cube: self.teams_in_cube() as u64,
+            rounds: self.length.div_ceil(self.team * self.variant.items) as u64,
+            vectorized: vectorized.into(),
+        }
+    }
+}
+
+/// The run-time part of a row kernel.
+#[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Teams {
+    /// A power of two up to a plane, or a whole cube.
+    units: u64,
+    in_cube: u64,
+    rounds: u64,
+    /// Rows are dense, and input and output rows start at the same place within a vector.
+    vectorized: u64,
+}
+
+/// How a team combines its values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// Ignores NaN.
+    Max,
+    Sum,
+}
+
+#[cube]
+fn combine<T: Numeric>(a: T, b: T, #[comptime] how: Combine) -> T {
+    match how {
+        Combine::Max => max(a, b),
+        Combine::Sum => a + b,
+    }
+}
+
+/// Combines `x` over each aligned group of `lanes` lanes, a power of two.
+#[cube]
+pub fn reduce_lanes<T: Numeric>(x: T, #[comptime] how: Combine, lanes: u32) -> T {
+    let mut result = x;
+    #[unroll]
+    for bit in 0..comptime![PLANE.ilog2()] {
+        let distance = comptime![1u32 << bit].runtime();
+        if distance < lanes {
+            result = combine::<T>(result, shuffle::<T>(result, Lane::Xor, distance), how);
+        }
+    }
+    result
+}
+
+/// Combines `x` over a team of `units`, in a fixed order. Each reduction of a kernel needs its
+/// own `index`, which picks its shared memory.
+#[cube]
+pub fn reduce<T: Numeric>(x: T, #[comptime] how: Combine, units: u32, #[comptime] index: usize) -> T {
+    let mut result = reduce_lanes::<T>(x, how, units);
+    if units > PLANE {
+        let partials = shared_memory() + comptime![(index * REDUCTION_BYTES) as u64];
+        let (plane, lane) = (UNIT_POS_X / PLANE, UNIT_POS_X % PLANE);
+        if lane == 0 {
+            store::<T>(partials + plane as u64 * 8, result, Space::Shared);
+        }
+        sync_cube();
+        // A lane with no plane of its own adds nothing, or repeats a value for the maximum.
+        if comptime![how == Combine::Sum] {
+            result = T::from_int(0);
+        }
+        if lane < units / PLANE {
+            result = load::<T>(partials + lane as u64 * 8, Space::Shared);
+        }
+        result = reduce_lanes::<T>(result, how, PLANE);
+    }
+    result
+}
+
+/// One unit's place in its team.
+#[derive(CubeType)]
+pub struct Member {
+    /// The team's number in the launch.
+    pub row: u32,
+    pub unit: u32,
+    pub units: u32,
+    pub rounds: u32,
+    vectorized: bool,
+    #[cube(comptime)]
+    variant: RowVariant,
+}
+
+/// A row in memory. One of length zero is never touched.
+#[derive(CubeType)]
+pub struct Row {
+    pub address: u64,
+    /// Bytes from one element to the next.
+    pub step: u64,
+    pub length: u32,
+}
+
+/// A dense row as whole vectors, and the one element outside them that a unit looks after.
+#[derive(CubeType)]
+struct Split {
+    first_vector: u64,
+    vectors: u32,
+    end: u64,
+    has_end: bool,
+}
+
+#[cube]
+impl Member {
+    pub fn new(teams: &Teams, #[comptime] variant: RowVariant) -> Member {
+        let units = teams.units as u32;
+        let team = select(teams.in_cube > 1, UNIT_POS_X >> u32::trailing_zeros(units), 0u32);
+        Member {
+            row: CUBE_POS_X * teams.in_cube as u32 + team,
+            unit: UNIT_POS_X - team * units,
+            units,
+            rounds: if comptime![variant.streamed] { teams.rounds as u32 } else { 1u32.runtime() },
+            vectorized: if comptime![variant.has_vectors()] { teams.vectorized != 0 } else { false.runtime() },
+            variant,
+        }
+    }
+
+    fn split(&self, row: &Row, round: u32) -> Split {
+        let (size, width) = comptime![(self.variant.dtype.size() as u32, self.variant.vector_width() as u32)];
+        let head = ((width - (row.address as u32 / size) % width) % width).min(row.length);
+        let vectors = (row.length - head) / width;
+        let end = select(self.unit < head, self.unit, self.unit + vectors * width);
+        Split {
+            first_vector: row.address + (head * size) as u64,
+            vectors,
+            end: row.address + end as u64 * size as u64,
+            has_end: end < row.length && round == 0,
+        }
+    }
+
+    /// This unit's `k`th of `count` turns in a round.
+    fn turn(&self, round: u32, #[comptime] k: usize, #[comptime] count: usize) -> u32 {
+        (round * count as u32 + k as u32) * self.units + self.unit
+    }
+
+    /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.
+    pub fn load<F: Real>(&self, row: &Row, round: u32, filler: F, values: &mut Array<F>) {
+        let RowVariant { dtype, items, .. } = comptime![self.variant];
+        #[unroll]
+        for k in 0..comptime![self.variant.slots()] {
+            values[k] = filler;
+        }
+        if self.vectorized {
+            if comptime![self.variant.has_vectors()] {
+                let width = comptime![self.variant.vector_width()];
+                let split = self.split(row, round);
+                // All loads are issued before any is unpacked.
+                let mut words = Array::<Words>::new(comptime![items / width]);
+                #[unroll]
+                for k in 0..comptime![items / width] {
+                    let vector = self.turn(round, k, comptime![items / width]);
+                    words[k] = pack::<F>(&*values, 0usize, dtype);
+                    if vector < split.vectors {
+                        words[k] = load::<Words>(split.first_vector + vector as u64 * 16, Space::Global);
+                    }
+                }
+                if split.has_end {
+                    values[items] = read::<F>(split.end, dtype);
+                }
+                #[unroll]
+                for k in 0..items {
+                    values[k] = unpack::<F>(words[comptime![k / width]], comptime![k % width], dtype);
+                }
+            }
+        } else {
+            #[unroll]
+            for k in 0..items {
+                let index = self.turn(round, k, items);
+                if index < row.length {
+                    values[k] = read::<F>(row.address + index as u64 * row.step, dtype);
+                }
+            }
+        }
+    }
+
+    /// Writes `values` to the places that [`Member::load`] reads.
+    pub fn store<F: Real>(&self, row: &Row, round: u32, values: &Array<F>) {
+        let RowVariant { dtype, items, .. } = comptime![self.variant];
+        if self.vectorized {
+            if comptime![self.variant.has_vectors()] {
+                let width = comptime![self.variant.vector_width()];
+                let split = self.split(row, round);
+                #[unroll]
+                for k in 0..comptime![items / width] {
+                    let vector = self.turn(round, k, comptime![items / width]);
+                    let words = pack::<F>(values, comptime![k * width], dtype);
+                    if vector < split.vectors {
+                        store::<Words>(split.first_vector + vector as u64 * 16, words, Space::Global);
+                    }
+                }
+                if split.has_end {
+                    write::<F>(split.end, values[items], dtype);
+                }
+            }
+        } else {
+            #[unroll]
+            for k in 0..items {
+                let index = self.turn(round, k, items);
+                if index < row.length {
+                    write::<F>(row.address + index as u64 * row.step, values[k], dtype);
+                }
+            }
+        }
+    }
+}

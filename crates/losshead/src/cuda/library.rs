@@ -1,0 +1,101 @@
+//! Finds NVIDIA's shared libraries and binds their functions.
+
+use crate::{Error, Result};
+use libloading::Library;
+use std::env;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+
+/// A library that was found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LibraryInfo {
+    /// The name or path that it was opened by.
+    pub path: PathBuf,
+    /// Major and minor version.
+    pub version: (u32, u32),
+}
+
+/// Declares a table of C functions that return a status, and `load`, which fills it.
+macro_rules! functions {
+    ($table:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
+        #[allow(non_snake_case)]
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> functions!(@result $($result)?),)*
+        }
+
+        impl $table {
+            fn load(library: &'static libloading::Library) -> $crate::Result<Self> {
+                Ok(Self {
+                    // SAFETY: each declaration follows the vendor's header.
+                    $($name: unsafe { $crate::cuda::library::symbol(library, stringify!($name)) }?,)*
+                })
+            }
+        }
+    };
+    (@result) => { std::ffi::c_int };
+    (@result $result:ty) => { $result };
+}
+pub(super) use functions;
+
+/// # Safety
+///
+/// `F` must be the type of the function.
+pub unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type, and the library is never unloaded.
+    let found = unsafe { library.get::<F>(name) };
+    found
+        .map(|function| *function)
+        .map_err(|_| Error::Unavailable(format!("the NVIDIA library has no `{name}`: install one for CUDA 12 or 13")))
+}
+
+/// Opens a library for the life of the process.
+pub fn open(name: impl AsRef<OsStr>) -> Option<&'static Library> {
+    // SAFETY: NVIDIA's libraries have initialisers that may run at any time.
+    let library = unsafe { Library::new(name.as_ref()) }.ok()?;
+    Some(Box::leak(Box::new(library)))
+}
+
+#[cfg(unix)]
+fn is_loaded(name: &str) -> bool {
+    // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initialiser runs.
+    unsafe { libloading::os::unix::Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.is_ok()
+}
+
+#[cfg(not(unix))]
+fn is_loaded(_name: &str) -> bool {
+    false
+}
+
+/// The paths under `root` that match a pattern, the newest version first.
+pub fn matches(root: &std::path::Path, pattern: &str) -> Vec<PathBuf> {
+    let pattern = format!("{}/{pattern}", glob::Pattern::escape(&root.to_string_lossy()));
+    let mut paths: Vec<_> = glob::glob(&pattern).into_iter().flatten().flatten().collect();
+    paths.reverse();
+    paths
+}
+
+/// Folders where toolkits and NVIDIA's pip packages keep their libraries.
+fn folders() -> Vec<PathBuf> {
+    let variables = |names: [&'static str; 2]| names.into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let search_path = env::var_os("PATH").unwrap_or_default();
+    let prefixes = variables(["VIRTUAL_ENV", "CONDA_PREFIX"])
+        .chain(env::split_paths(&search_path).filter_map(|bin| Some(bin.parent()?.to_owned())))
+        .chain(env::home_dir().map(|home| home.join(".local")))
+        .filter(|prefix| prefix.is_absolute());
+    variables(["CUDA_HOME", "CUDA_PATH"])
+        .filter(|toolkit| toolkit.is_absolute())
+        .chain(matches("/usr/local".as_ref(), "cuda*"))
+        .map(|toolkit| toolkit.join("lib64"))
+        .chain(prefixes.flat_map(|prefix| matches(&prefix, "lib/python3*/*-packages/nvidia/*/lib")))
+        .collect()
+}
+
+/// Opens the first of `names` that is, in this order: already in the process, on the system's
+/// library path, in a CUDA toolkit, or in a Python environment.
+pub fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
+    let on_disk =
+        std::iter::once_with(folders).flatten().flat_map(|folder| names.iter().map(move |name| folder.join(name)));
+    let by_name = names.iter().filter(|name| is_loaded(name)).chain(names).map(PathBuf::from);
+    by_name.chain(on_disk).find_map(|path| Some((open(&path)?, path)))
+}

@@ -1,0 +1,33 @@
+//! NVIDIA GPUs: what the machine has, and the parts that all CUDA operations share.
+
+mod cache;
+pub(crate) mod compile;
+mod driver;
+mod gpu;
+#[cfg(feature = "cudarc")]
+pub(crate) mod interop;
+pub(crate) mod kernel;
+mod library;
+pub(crate) mod nvrtc;
+mod queue;
+mod staging;
+mod status;
+
+pub use cache::kernel_cache_dir;
+pub use gpu::{GpuInfo, gpus};
+pub use library::LibraryInfo;
+
+pub(crate) use gpu::{Function, Gpu};
+pub(crate) use queue::{Launch, Queue};
+
+use crate::Result;
+
+/// Loads the NVIDIA driver. Its version is the newest CUDA that it supports.
+pub fn driver_info() -> Result<LibraryInfo> {
+    Ok(driver::driver()?.info.clone())
+}
+
+/// Loads NVRTC, which compiles the kernels.
+pub fn nvrtc_info() -> Result<LibraryInfo> {
+    Ok(nvrtc::nvrtc()?.info.clone())
+}

@@ -1,0 +1,160 @@
+//! A caller's CUDA stream, and what is queued on it.
+
+use super::compile::Kernel;
+use super::driver::{Handle, OUT_OF_MEMORY, call};
+use super::kernel::status::Status;
+use super::status::Record;
+use super::{Function, Gpu};
+use crate::tensor::Tensor;
+use crate::{DType, Device, Error, Result, ViewMut};
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr;
+
+/// The size of a one-dimensional launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+impl Launch {
+    pub fn new(blocks: usize, threads: usize, shared_bytes: usize) -> Result<Self> {
+        crate::plan::check_limit("blocks that the problem needs", blocks, i32::MAX as usize)?;
+        Ok(Self { blocks: blocks as u32, threads: threads as u32, shared_bytes: shared_bytes as u32 })
+    }
+}
+
+#[derive(Debug)]
+pub struct Queue {
+    pub gpu: &'static Gpu,
+    stream: Handle,
+    record: Record,
+    #[cfg(feature = "cudarc")]
+    pub(super) cudarc: Option<std::sync::Arc<cudarc::driver::CudaStream>>,
+}
+
+impl Queue {
+    /// # Safety
+    ///
+    /// `stream` must be null or valid while the queue is in use.
+    pub unsafe fn new(ordinal: usize, stream: *mut c_void) -> Result<Self> {
+        let (gpu, stream) = (Gpu::get(ordinal)?, Handle(stream.expose_provenance()));
+        let record = gpu.enter(|| {
+            let mut context = Handle::default();
+            // SAFETY: the caller vouches for the stream.
+            unsafe { call!(gpu.driver, cuStreamGetCtx(stream, &mut context)) }?;
+            if context != gpu.context {
+                let expected = format!("one in the primary context of cuda:{ordinal}");
+                return Err(Error::invalid("stream", "a stream of another context", expected));
+            }
+            Record::new(gpu)
+        })?;
+        Ok(Self {
+            gpu,
+            stream,
+            record,
+            #[cfg(feature = "cudarc")]
+            cudarc: None,
+        })
+    }
+
+    pub fn status(&self) -> Status {
+        self.record.status
+    }
+
+    pub fn check(&self) -> Result {
+        // SAFETY: the stream is valid.
+        self.gpu.enter(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.stream)) })?;
+        self.record.take()
+    }
+
+    pub fn with_workspace(&self, bytes: usize, run: impl FnOnce(ViewMut) -> Result) -> Result {
+        let (driver, device) = (self.gpu.driver, Device::Cuda(self.gpu.ordinal));
+        self.gpu.enter(|| {
+            let (pool, mut address) = (self.gpu.pool()?, 0);
+            // SAFETY: the memory is ours from its allocation to its release, both in stream order.
+            unsafe {
+                match (driver.api.cuMemAllocFromPoolAsync)(&mut address, bytes, pool, self.stream) {
+                    OUT_OF_MEMORY => return Err(Error::OutOfMemory { device, bytes }),
+                    status => driver.check("cuMemAllocFromPoolAsync", status)?,
+                }
+                let result = run(ViewMut::from_raw(device, DType::U8, address, bytes));
+                result.and(call!(driver, cuMemFreeAsync(address, self.stream)))
+            }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The context must be current, and the arguments must meet the kernel's needs.
+    pub unsafe fn launch<K: Kernel>(&self, function: Function<K>, size: Launch, arguments: &K::Arguments) -> Result {
+        let Launch { blocks, threads, shared_bytes } = size;
+        if blocks == 0 {
+            return Ok(());
+        }
+        let mut list = [ptr::from_ref(arguments).cast_mut().cast()];
+        // SAFETY: the kernel takes one argument of this layout, which the driver copies at once.
+        unsafe {
+            call!(
+                self.gpu.driver,
+                cuLaunchKernel(
+                    function.handle,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    self.stream,
+                    list.as_mut_ptr(),
+                    ptr::null_mut()
+                )
+            )
+        }
+    }
+
+    /// Copies those integer tensors that are on the host to `destination`, in one transfer, and
+    /// points them at their copies. Each comes with its name and its rows and columns.
+    ///
+    /// # Safety
+    ///
+    /// The context must be current, the shapes must be the ones that the tensors were bound to,
+    /// and `destination` must have room for all their elements as i64.
+    pub unsafe fn move_to_device(
+        &self,
+        tensors: &mut [(&'static str, &mut Tensor, [usize; 2])],
+        destination: usize,
+    ) -> Result {
+        let on_host = || tensors.iter().filter(|(_, tensor, shape)| tensor.on_host && !shape.contains(&0));
+        let Some((name, ..)) = on_host().next() else { return Ok(()) };
+        let mut capturing = 0;
+        // SAFETY: the stream is valid.
+        unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.stream, &mut capturing)) }?;
+        if capturing != 0 {
+            return Err(Error::invalid(name, "host memory", "device memory while a graph is being captured"));
+        }
+        let fill = |staged: &mut [MaybeUninit<i64>]| {
+            let mut staged = staged.iter_mut();
+            for (_, tensor, [rows, columns]) in on_host() {
+                for row in 0..*rows {
+                    for (column, slot) in (0..*columns).zip(&mut staged) {
+                        // SAFETY: the index is within the shape that the tensor was bound to.
+                        slot.write(unsafe { tensor.integer(row, column) });
+                    }
+                }
+            }
+        };
+        let count = on_host().map(|(.., [rows, columns])| rows * columns).sum();
+        // SAFETY: the caller gives the context and the room.
+        unsafe { self.gpu.staging.upload(self.gpu.driver, self.stream, destination, count, fill) }?;
+        let mut address = destination;
+        for (_, tensor, [rows, columns]) in tensors.iter_mut().filter(|(_, tensor, _)| tensor.on_host) {
+            **tensor = Tensor { address, dtype: DType::I64, on_host: false, strides: [*columns, 1, 0] };
+            address += *rows * *columns * size_of::<i64>();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! Element types.
+
+use half::{bf16, f16};
+use std::fmt;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE half precision. A storage type: arithmetic is in f32.
+    F16,
+    /// bfloat16. A storage type: arithmetic is in f32.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+    /// IEEE double precision.
+    F64,
+    /// For labels and lengths.
+    I32,
+    /// For labels and lengths.
+    I64,
+    /// For workspaces.
+    U8,
+}
+
+impl DType {
+    pub(crate) const FLOATS: &[Self] = &[Self::F16, Self::Bf16, Self::F32, Self::F64];
+    pub(crate) const INTEGERS: &[Self] = &[Self::I32, Self::I64];
+
+    /// Bytes in one element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::F64 | Self::I64 => 8,
+        }
+    }
+
+    /// The type that inputs of this type are computed in. Losses and upstream gradients have it.
+    pub const fn math(self) -> Self {
+        match self {
+            Self::F16 | Self::Bf16 => Self::F32,
+            other => other,
+        }
+    }
+
+    pub(crate) fn check(self, argument: &'static str, allowed: &[Self]) -> crate::Result {
+        if allowed.contains(&self) {
+            return Ok(());
+        }
+        let names: Vec<_> = allowed.iter().map(Self::to_string).collect();
+        Err(crate::Error::invalid(argument, format_args!("type {self}"), names.join(" or ")))
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// A Rust type that a view can hold.
+pub trait Element: bytemuck::Pod + Send + Sync + Sealed {
+    /// Its run-time name.
+    const DTYPE: DType;
+}
+
+/// Views trust `Element::DTYPE` for sizes, so only this crate may state it.
+pub trait Sealed {}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, i32 => I32, i64 => I64, u8 => U8);

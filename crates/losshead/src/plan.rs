@@ -1,0 +1,129 @@
+//! What the plans of all operations take and tell.
+
+use crate::cpu::InstructionSet;
+use crate::{DType, Error, Result};
+use std::fmt;
+
+/// How per-sample losses are combined.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Reduction {
+    /// One loss for each sample.
+    None,
+    /// Their sum.
+    Sum,
+    /// Their mean, with the divisor that PyTorch uses for the operation. Zero for an empty batch.
+    #[default]
+    Mean,
+}
+
+/// What the caller asks of a plan.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Preference {
+    /// The most workspace, in bytes, that the plan may ask for.
+    pub workspace_limit: Option<usize>,
+    /// The instructions that a CPU plan must use, in place of the fastest.
+    pub instruction_set: Option<InstructionSet>,
+}
+
+impl Preference {
+    /// Caps the workspace. A plan that cannot keep to the cap is refused.
+    pub fn with_workspace_limit(mut self, bytes: usize) -> Self {
+        self.workspace_limit = Some(bytes);
+        self
+    }
+
+    /// Pins the CPU's instructions. Planning fails on a processor that lacks them.
+    pub fn with_instruction_set(mut self, instruction_set: InstructionSet) -> Self {
+        self.instruction_set = Some(instruction_set);
+        self
+    }
+
+    pub(crate) fn admit_workspace(&self, bytes: usize) -> Result {
+        match self.workspace_limit {
+            Some(limit) if limit < bytes => Err(Error::invalid(
+                "workspace_limit",
+                format_args!("{limit} bytes"),
+                format_args!("at least {bytes} for this problem"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// An operation that the library offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, bytemuck::Contiguous)]
+#[non_exhaustive]
+#[repr(u32)]
+pub enum Operation {
+    /// [`crate::ctc`].
+    Ctc = 1,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::Ctc => "ctc",
+        })
+    }
+}
+
+/// Whose code does the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// This library's own kernels.
+    Native,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Names the code that a plan runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Sku {
+    /// The operation.
+    pub operation: Operation,
+    /// The type of the input.
+    pub dtype: DType,
+    /// The GPU architecture or CPU instruction set, such as `sm_90` or `avx2`.
+    pub architecture: String,
+    /// Whose code it is.
+    pub backend: Backend,
+    /// The launch variant.
+    pub variant: String,
+}
+
+impl fmt::Display for Sku {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { operation, dtype, architecture, backend, variant } = self;
+        write!(f, "{operation}/{dtype}/{architecture}/{backend}/{variant}")
+    }
+}
+
+/// What a plan promises about its arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct PrecisionGuarantee {
+    /// The narrowest type that arithmetic is done in.
+    pub math: DType,
+    /// The type in which losses are summed over the batch.
+    pub accumulator: DType,
+    /// One plan gives the same bits on every run.
+    pub deterministic: bool,
+    /// So does every plan for this problem with this [`Sku`], in any process and with any number
+    /// of CPU threads, given views of the same strides and alignment.
+    pub bit_stable: bool,
+}
+
+/// Refuses a size above its stated limit.
+pub(crate) fn check_limit(argument: &'static str, size: usize, limit: usize) -> Result {
+    if size > limit {
+        return Err(Error::invalid(argument, size, format_args!("at most {limit}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,172 @@
+//! Borrowed, strided tensors. Making a view cannot fail: a run checks it, and names it in any error.
+
+mod bound;
+mod layout;
+
+pub(crate) use bound::{Bound, Tensor, Wanted};
+
+#[cfg(feature = "cudarc")]
+use crate::cuda::interop::{Readable, Writable};
+use crate::{DType, Device, Element};
+use layout::Layout;
+use std::marker::PhantomData;
+
+/// What a view knows besides its address.
+#[derive(Clone, Copy, Debug)]
+struct Header {
+    dtype: DType,
+    device: Device,
+    /// Elements that may be reached from the first.
+    capacity: usize,
+    layout: Layout,
+}
+
+impl Header {
+    fn flat(dtype: DType, device: Device, capacity: usize) -> Self {
+        Self { dtype, device, capacity, layout: Layout::contiguous([capacity]) }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Address(usize, PhantomData<&'a [u8]>),
+    #[cfg(feature = "cudarc")]
+    Cudarc(&'a dyn Readable),
+}
+
+enum Sink<'a> {
+    Address(usize, PhantomData<&'a mut [u8]>),
+    #[cfg(feature = "cudarc")]
+    Cudarc(&'a mut dyn Writable),
+}
+
+/// A tensor that a run reads.
+///
+/// `View::from` takes a slice, an array, a `Vec` or (with the `cudarc` feature) a `CudaSlice`
+/// or `CudaView`, and gives one dimension. [`View::shaped`] and [`View::strided`] give more.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    header: Header,
+    source: Source<'a>,
+}
+
+/// A tensor that a run overwrites. It is made as a [`View`] is, from a mutable borrow.
+pub struct ViewMut<'a> {
+    header: Header,
+    sink: Sink<'a>,
+}
+
+macro_rules! layout_methods {
+    ($view:ident) => {
+        impl $view<'_> {
+            /// The same memory in row-major order with this shape.
+            pub fn shaped<const RANK: usize>(mut self, shape: [usize; RANK]) -> Self {
+                self.header.layout = Layout::contiguous(shape);
+                self
+            }
+
+            /// The same memory with this shape and these strides, counted in elements.
+            pub fn strided<const RANK: usize>(mut self, shape: [usize; RANK], strides: [usize; RANK]) -> Self {
+                self.header.layout = Layout::strided(shape, strides);
+                self
+            }
+
+            /// The size of each dimension.
+            pub fn shape(&self) -> &[usize] {
+                self.header.layout.shape()
+            }
+
+            /// The element type.
+            pub fn dtype(&self) -> DType {
+                self.header.dtype
+            }
+
+            /// Where the elements are.
+            pub fn device(&self) -> Device {
+                self.header.device
+            }
+        }
+
+        impl std::fmt::Debug for $view<'_> {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                f.debug_tuple(stringify!($view)).field(&self.header).finish()
+            }
+        }
+    };
+}
+layout_methods!(View);
+layout_methods!(ViewMut);
+
+impl<'a> View<'a> {
+    /// A view of `len` elements at a host or device address.
+    ///
+    /// # Safety
+    ///
+    /// The elements must be readable on `device`, and nothing may change them until the work
+    /// that is queued with this view has finished.
+    pub unsafe fn from_raw(device: Device, dtype: DType, address: usize, len: usize) -> Self {
+        Self { header: Header::flat(dtype, device, len), source: Source::Address(address, PhantomData) }
+    }
+
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn cudarc(buffer: &'a dyn Readable, device: Device, dtype: DType, len: usize) -> Self {
+        Self { header: Header::flat(dtype, device, len), source: Source::Cudarc(buffer) }
+    }
+}
+
+impl<'a> ViewMut<'a> {
+    /// A view of `len` elements at a host or device address.
+    ///
+    /// # Safety
+    ///
+    /// The elements must be writable on `device`, and nothing else may use them until the work
+    /// that is queued with this view has finished.
+    pub unsafe fn from_raw(device: Device, dtype: DType, address: usize, len: usize) -> Self {
+        Self { header: Header::flat(dtype, device, len), sink: Sink::Address(address, PhantomData) }
+    }
+
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn cudarc(buffer: &'a mut dyn Writable, device: Device, dtype: DType, len: usize) -> Self {
+        Self { header: Header::flat(dtype, device, len), sink: Sink::Cudarc(buffer) }
+    }
+}
+
+impl<'a, T: Element> From<&'a [T]> for View<'a> {
+    fn from(slice: &'a [T]) -> Self {
+        let address = slice.as_ptr().expose_provenance();
+        // SAFETY: the view keeps the borrow, and a run is done with host memory when it returns.
+        unsafe { Self::from_raw(Device::Cpu, T::DTYPE, address, slice.len()) }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
+    fn from(slice: &'a mut [T]) -> Self {
+        let address = slice.as_mut_ptr().expose_provenance();
+        // SAFETY: the view keeps the borrow, and a run is done with host memory when it returns.
+        unsafe { Self::from_raw(Device::Cpu, T::DTYPE, address, slice.len()) }
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a [T; N]> for View<'a> {
+    fn from(array: &'a [T; N]) -> Self {
+        array.as_slice().into()
+    }
+}
+
+impl<'a, T: Element, const N: usize> From<&'a mut [T; N]> for ViewMut<'a> {
+    fn from(array: &'a mut [T; N]) -> Self {
+        array.as_mut_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a Vec<T>> for View<'a> {
+    fn from(vector: &'a Vec<T>) -> Self {
+        vector.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Vec<T>> for ViewMut<'a> {
+    fn from(vector: &'a mut Vec<T>) -> Self {
+        vector.as_mut_slice().into()
+    }
+}
