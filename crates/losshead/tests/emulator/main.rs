@@ -1,0 +1,80 @@
+//! The real CUDA plans, host logic included, on an emulated driver.
+//!
+//! The C++ beside this file is built into stand-ins for `libcuda` and `libnvrtc`. Once they are
+//! in the process, the library and cudarc find them by name, so neither needs a hook.
+
+#[path = "../suite/mod.rs"]
+mod suite;
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::process::Command;
+use std::sync::Once;
+use suite::Rig;
+
+const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
+
+fn install() {
+    // Cached kernels hold the prelude too, so each version of it has its own folder.
+    let mut hasher = DefaultHasher::new();
+    [include_str!("prelude.h"), include_str!("machine.h"), include_str!("nvrtc.cpp")].hash(&mut hasher);
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{:x}", hasher.finish()));
+    std::fs::create_dir_all(&cache).unwrap();
+    // SAFETY: every other test thread waits for this function before it does anything.
+    unsafe { std::env::set_var("LOSSHEAD_CACHE_DIR", &cache) };
+
+    let built = tempfile::tempdir_in(&cache).unwrap();
+    let driver = built.path().join("libcuda.so.1");
+    let libraries = [
+        ("libcuda.so.1", vec!["driver.cpp", "machine.cpp"]),
+        ("libcuda.so", vec!["-Wl,--no-as-needed", driver.to_str().unwrap()]),
+        ("libnvrtc.so.13", vec!["nvrtc.cpp"]),
+    ];
+    for (name, inputs) in libraries {
+        let path = built.path().join(name);
+        let status = Command::new("c++")
+            .current_dir(SOURCES)
+            .args([
+                "-std=c++20",
+                "-O1",
+                "-Wall",
+                "-Werror",
+                "-U_FORTIFY_SOURCE",
+                "-fcf-protection=none",
+                "-shared",
+                "-fPIC",
+            ])
+            .args([
+                format!("-DSOURCE_FOLDER={SOURCES:?}"),
+                format!("-DBUILD_FOLDER={cache:?}"),
+                format!("-Wl,-soname,{name}"),
+            ])
+            .args(inputs)
+            .arg("-o")
+            .arg(&path)
+            .status()
+            .expect("the emulator needs a C++ compiler named c++");
+        assert!(status.success(), "{name} did not build");
+        // SAFETY: the stand-ins have no initialisers that need anything of us.
+        std::mem::forget(unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) }.unwrap());
+    }
+}
+
+fn gpu(ordinal: usize) -> Rig {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(install);
+    Rig::cuda(ordinal)
+}
+
+suite::everywhere!([gpu(0)]);
+suite::on_cuda!([gpu(0)]);
+
+#[test]
+fn a_second_and_older_gpu_works_whichever_context_is_current() {
+    let (second, first) = (gpu(1), gpu(0));
+    let case = suite::Case::random(1, [20, 3, 9], 5).with_dtype(losshead::DType::Bf16);
+    assert_eq!(second.plan(&case).sku().architecture, "sm_75");
+    suite::assert_matches(&second, &case);
+    suite::cuda::devices_do_not_mix(&first, &second);
+}

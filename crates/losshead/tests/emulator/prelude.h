@@ -1,0 +1,73 @@
+// CUDA's built-ins and our PTX opcodes, for a kernel that is compiled as plain C++.
+#include <cmath>
+#include <cstring>
+
+#include "machine.h"
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __shared__
+#define __align__(bytes)
+#define __launch_bounds__(threads)
+
+namespace kernel {
+using machine::blockIdx, machine::threadIdx, machine::WARP;
+using std::exp, std::fabs, std::fma, std::log, std::rint;
+
+// As on the GPU, a NaN loses.
+template <class T> T max(T a, T b) { return a > b || b != b ? a : b; }
+template <class T> T min(T a, T b) { return a < b || b != b ? a : b; }
+
+inline unsigned lane() { return threadIdx.x % WARP; }
+inline void __syncthreads() { machine::sync_block(); }
+inline void __syncwarp() { machine::exchange(0); }
+inline unsigned __activemask() { return ~0u; }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+#define __cvta_generic_to_shared(pointer) 0
+
+inline bool __any_sync(unsigned, bool mine) {
+  const unsigned* votes = machine::exchange(mine);
+  for (unsigned other = 0; other < WARP; other++) mine |= votes[other];
+  return mine;
+}
+
+// Opcodes take their inputs, then their outputs. Names leave out the width of an access.
+template <class... T> void read(const void* from, T&... to) {
+  ((memcpy(&to, from, sizeof to), from = (const char*)from + sizeof to), ...);
+}
+template <class... T> void write(void* to, T... from) {
+  ((memcpy(to, &from, sizeof from), to = (char*)to + sizeof from), ...);
+}
+using Address = unsigned long long;
+template <class... T> void ld_global(Address at, T&... to) { read(machine::global(at, (sizeof to + ...)), to...); }
+template <class... T> void ld_shared(Address at, T&... to) { read(machine::shared(at, (sizeof to + ...)), to...); }
+template <class... T> void ld_volatile_global(Address at, T&... to) { machine::poll(), ld_global(at, to...); }
+template <class... T> void st_global(Address at, T... x) { write(machine::global(at, (sizeof x + ...)), x...); }
+template <class... T> void st_shared(Address at, T... x) { write(machine::shared(at, (sizeof x + ...)), x...); }
+template <class... T> void st_volatile_global(Address at, T... x) { st_global(at, x...); }
+template <class T> void red_global_add(Address at, T x) { *(T*)machine::global(at, sizeof x) += x; }
+template <class T> void red_shared_add(Address at, T x) { *(T*)machine::shared(at, sizeof x) += x; }
+inline void atom_global_add(Address at, unsigned x, unsigned& old) { ld_global(at, old), red_global_add(at, x); }
+inline void fence_acq_rel_sys() {}
+
+inline void ex2_approx_ftz_f32(float x, float& y) { y = x < -126 ? 0 : exp2f(x); }
+inline void cvt_f32_f16(unsigned short x, float& y) { y = __builtin_bit_cast(_Float16, x); }
+inline void cvt_rn_f16_f32(float x, unsigned short& y) { y = __builtin_bit_cast(unsigned short, _Float16(x)); }
+inline void cvt_rn_f16x2_f32(float high, float low, unsigned& y) {
+  unsigned short halves[2];
+  cvt_rn_f16_f32(low, halves[0]), cvt_rn_f16_f32(high, halves[1]), read(halves, y);
+}
+inline unsigned to_bf16(float x) {
+  if (x != x) return 0x7fff;
+  int exponent;
+  double rounded = rint(std::frexp(double(x), &exponent) * 256) / 256;
+  return __builtin_bit_cast(unsigned, float(std::ldexp(rounded, exponent))) >> 16;
+}
+inline void cvt_rn_bf16x2_f32(float high, float low, unsigned& y) { y = to_bf16(high) << 16 | to_bf16(low); }
+
+inline void shfl_sync_idx(unsigned x, unsigned from, unsigned& y) { y = machine::exchange(x)[from < WARP ? from : lane()]; }
+inline void shfl_sync_up(unsigned x, unsigned by, unsigned& y) { shfl_sync_idx(x, lane() - by, y); }
+inline void shfl_sync_down(unsigned x, unsigned by, unsigned& y) { shfl_sync_idx(x, lane() + by, y); }
+inline void shfl_sync_bfly(unsigned x, unsigned bits, unsigned& y) { shfl_sync_idx(x, lane() ^ bits, y); }
+}  // namespace kernel
