@@ -1,1 +1,45 @@
-fn main() {}
+//! The `losshead` command.
+
+mod array_file;
+mod bench;
+mod ctc;
+mod elements;
+mod files;
+mod info;
+mod processor;
+mod vocabulary;
+
+use clap::Parser;
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+/// Fast, exact and repeatable losses on NVIDIA GPUs and the CPU
+#[derive(Parser)]
+#[command(name = "losshead", version)]
+enum Command {
+    /// List the devices and libraries that were found, and what is missing
+    Info,
+    /// Score a transcript against a model's emissions
+    Ctc(ctc::Arguments),
+    /// Time the operations, each beside its hardware floor
+    Bench(bench::Arguments),
+}
+
+fn main() -> ExitCode {
+    let report = match Command::parse() {
+        Command::Info => Ok(info::report()),
+        Command::Ctc(arguments) => ctc::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+    };
+    let printed = report.and_then(|text| match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    });
+    match printed {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

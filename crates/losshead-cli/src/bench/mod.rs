@@ -1,0 +1,114 @@
+//! `losshead bench`. `docs/performance.md` describes the method.
+
+mod ctc;
+#[cfg(feature = "cuda")]
+mod gpu_timing;
+mod timing;
+
+use crate::elements::Float;
+use crate::processor::{Processor, parse_device};
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use losshead::cpu::InstructionSet;
+use losshead::{Device, Preference};
+use serde::Serialize;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// cpu, cuda or cuda:N [default: the GPU if there is one]
+    #[arg(long, value_parser = parse_device)]
+    device: Option<Device>,
+    /// Time CTC at this size, in place of the standard ones; may be repeated
+    #[arg(long, value_name = "FRAMES,BATCH,CLASSES,LABELS")]
+    ctc: Vec<ctc::Shape>,
+    /// The type of the input
+    #[arg(long, value_enum, default_value = "f32")]
+    dtype: Float,
+    /// Give samples random lengths, from half of the full ones up
+    #[arg(long)]
+    ragged: bool,
+    /// Lay the input out as [batch, frames, classes]
+    #[arg(long)]
+    batch_major: bool,
+    /// The standard deviation of the logits
+    #[arg(long, default_value_t = 1.0)]
+    spread: f64,
+    /// The CPU's instructions, from those that `losshead info` lists [default: the fastest]
+    #[arg(long, value_parser = parse_instructions)]
+    instructions: Option<InstructionSet>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn parse_instructions(text: &str) -> Result<InstructionSet> {
+    InstructionSet::available().find(|set| set.to_string() == text).context("`losshead info` does not list it")
+}
+
+/// One workload's figures. Times are in microseconds.
+#[derive(Serialize)]
+struct Row {
+    workload: String,
+    sku: String,
+    /// The processor's time for loss and gradient.
+    time: f64,
+    floor: f64,
+    /// What sets the floor.
+    bound: &'static str,
+    workspace_bytes: usize,
+    /// Planning, with any compiling, and one run.
+    first_call: f64,
+    /// The host's time to queue a GPU run.
+    host: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    device: String,
+    /// The host's time to launch an empty kernel.
+    launch: Option<f64>,
+    rows: Vec<Row>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<String> {
+    let processor = Processor::open(arguments.device)?;
+    let mut preference = Preference::default();
+    preference.instruction_set = arguments.instructions;
+    let shapes = if arguments.ctc.is_empty() { &ctc::STANDARD[..] } else { &arguments.ctc };
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
+    let progress = ProgressBar::new(shapes.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
+    let mut rows = Vec::new();
+    for shape in shapes {
+        progress.set_message(shape.to_string());
+        if progress.is_hidden() {
+            eprintln!("{}/{} {shape}", rows.len() + 1, shapes.len());
+        }
+        rows.push(ctc::measure(*shape, arguments, preference, &processor).with_context(|| shape.to_string())?);
+        progress.inc(1);
+    }
+    let report = Report { launch: timing::launch_cost(&processor)?, device: processor.name, rows };
+    Ok(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.table() })
+}
+
+impl Report {
+    fn table(&self) -> String {
+        let optional = |time: Option<f64>| time.map_or("-".into(), |time| format!("{time:.1}"));
+        let mut lines = vec![
+            format!("{}: loss and gradient, in microseconds", self.device),
+            format!(
+                "{:<36}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}",
+                "workload", "time", "floor", "bound", "host", "first call", "workspace MiB"
+            ),
+        ];
+        lines.extend(self.rows.iter().map(
+            |Row { workload, time, floor, bound, workspace_bytes, first_call, host, .. }| {
+                let (host, workspace) = (optional(*host), *workspace_bytes as f64 / f64::from(1 << 20));
+                format!(
+                    "{workload:<36}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}"
+                )
+            },
+        ));
+        lines.extend(self.launch.map(|launch| format!("An empty launch costs the host {launch:.1}.")));
+        lines.join("\n")
+    }
+}

@@ -1,0 +1,87 @@
+//! How a call is timed, on either device.
+
+use crate::processor::{Buffer, Memory, Processor};
+use anyhow::Result;
+use rayon::prelude::*;
+use std::time::Instant;
+
+/// Buffers are rotated until they cover this much, which no GPU's cache holds.
+const FOOTPRINT: usize = 128 << 20;
+const MOST_COPIES: usize = 128;
+const TRIALS: usize = 7;
+/// Microseconds that a trial should last.
+const TRIAL: f64 = 20_000.0;
+
+/// Microseconds for one call.
+pub struct Times {
+    pub processor: f64,
+    /// On a GPU, the time to queue it.
+    pub host: Option<f64>,
+}
+
+/// How many sets of buffers to rotate, if each has this many bytes.
+pub fn copies(bytes: usize) -> usize {
+    FOOTPRINT.div_ceil(bytes).min(MOST_COPIES)
+}
+
+pub fn microseconds<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let start = Instant::now();
+    (work(), start.elapsed().as_secs_f64() * 1e6)
+}
+
+pub fn median(mut trial: impl FnMut() -> Result<f64>) -> Result<f64> {
+    let mut times = (0..TRIALS).map(|_| trial()).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[TRIALS / 2])
+}
+
+/// The median time of a round, where `rounds(n)` does `n` of them and waits for the last.
+pub fn per_round(mut rounds: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let mut mean_of = |count: usize| {
+        let (result, time) = microseconds(|| rounds(count));
+        result.map(|()| time / count as f64)
+    };
+    mean_of(1)?;
+    let count = (TRIAL / mean_of(1)?).ceil().min(1e5) as usize;
+    median(|| mean_of(count))
+}
+
+/// Times `call(copy)` in a steady loop over the copies.
+pub fn steady(_processor: &Processor, copies: usize, call: &mut dyn FnMut(usize) -> Result<()>) -> Result<Times> {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = &_processor.gpu {
+        return super::gpu_timing::steady(gpu, copies, call);
+    }
+    let round = per_round(|rounds| (0..rounds * copies).try_for_each(|turn| call(turn % copies)))?;
+    Ok(Times { processor: round / copies as f64, host: None })
+}
+
+/// The time to copy one of `sources`: the floor for a call that reads and writes as much.
+pub fn copy_time(processor: &Processor, sources: &[Buffer], sinks: &mut [Buffer]) -> Result<f64> {
+    const WORDS_PER_THREAD: usize = 32 << 10;
+    let mut copy = |index: usize| {
+        match (&sources[index].memory, &mut sinks[index].memory) {
+            (Memory::Host(source), Memory::Host(sink)) => {
+                let parts = sink.par_chunks_mut(WORDS_PER_THREAD).zip(source.par_chunks(WORDS_PER_THREAD));
+                parts.for_each(|(sink, source)| sink.copy_from_slice(source));
+            }
+            #[cfg(feature = "cuda")]
+            (Memory::Gpu { words: source, .. }, Memory::Gpu { words: sink, .. }) => {
+                source.stream().memcpy_dtod(source, sink)?
+            }
+            #[cfg(feature = "cuda")]
+            _ => unreachable!("one processor made both"),
+        }
+        Ok(())
+    };
+    Ok(steady(processor, sources.len(), &mut copy)?.processor)
+}
+
+/// On a GPU, the host's time to launch an empty kernel.
+pub fn launch_cost(_processor: &Processor) -> Result<Option<f64>> {
+    #[cfg(feature = "cuda")]
+    if let Some(gpu) = &_processor.gpu {
+        return super::gpu_timing::launch_cost(gpu).map(Some);
+    }
+    Ok(None)
+}

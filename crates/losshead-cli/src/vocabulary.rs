@@ -1,0 +1,129 @@
+//! Spells a transcript in a model's characters.
+
+use crate::files;
+use anyhow::{Context, Result, bail, ensure};
+use std::collections::HashMap;
+use std::path::Path;
+use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
+use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCategory};
+
+/// Punctuation that is read aloud, and so cannot be left out.
+const SPOKEN: &str = "%&@#§‰";
+const APOSTROPHES: [char; 5] = ['’', '‘', 'ʼ', '`', '´'];
+
+pub struct Vocabulary {
+    /// Without the blank and the delimiter.
+    letters: HashMap<char, u32>,
+    pub blank: u32,
+    delimiter: Option<u32>,
+    pub classes: usize,
+}
+
+impl Vocabulary {
+    /// Reads a `vocab.json`. A token that is not named is looked for under its usual names.
+    pub fn read(path: &Path, blank: Option<&str>, delimiter: Option<&str>) -> Result<Self> {
+        let tokens: HashMap<String, u32> = serde_json::from_str(&files::read_text(path)?)
+            .with_context(|| format!("{} is not a JSON object from tokens to class numbers", path.display()))?;
+        Self::new(&tokens, blank, delimiter).with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    fn new(tokens: &HashMap<String, u32>, blank: Option<&str>, delimiter: Option<&str>) -> Result<Self> {
+        let find = |named: Option<&str>, usual: &[&str]| match named {
+            Some(token) => tokens.get(token).copied().map(Some).with_context(|| format!("it has no token {token:?}")),
+            None => Ok(usual.iter().find_map(|&token| tokens.get(token).copied())),
+        };
+        let blank = find(blank, &["<blank>", "<blk>", "<pad>", "[PAD]"])?
+            .context("it has no <pad>: name the blank with --blank")?;
+        let delimiter = find(delimiter, &["|", " "])?;
+        ensure!(delimiter != Some(blank), "the blank and the word delimiter are the same token");
+        let letters = tokens.iter().filter(|&(_, &class)| class != blank && Some(class) != delimiter);
+        let letters = letters.filter_map(|(token, &class)| Some((token.parse().ok()?, class))).collect();
+        Ok(Self { letters, blank, delimiter, classes: tokens.values().max().map_or(0, |&last| last as usize + 1) })
+    }
+
+    /// The transcript's labels. Case, accents and punctuation are kept where the vocabulary has them.
+    pub fn spell(&self, transcript: &str) -> Result<Vec<i64>> {
+        let mut labels = Vec::new();
+        for (line, text) in (1..).zip(transcript.lines()) {
+            for word in text.split(|letter| self.separates(letter)) {
+                let Some(letters) = self.spell_word(word) else {
+                    bail!("the vocabulary cannot spell {word:?}, on line {line}: write it as it is spoken");
+                };
+                if !labels.is_empty() && !letters.is_empty() {
+                    labels.extend(self.delimiter.map(i64::from));
+                }
+                labels.extend(letters.into_iter().map(i64::from));
+            }
+        }
+        Ok(labels)
+    }
+
+    fn separates(&self, letter: char) -> bool {
+        let joins_words = letter.general_category() == GeneralCategory::DashPunctuation || "/…|".contains(letter);
+        letter.is_whitespace() || (joins_words && !self.letters.contains_key(&letter))
+    }
+
+    fn spell_word(&self, word: &str) -> Option<Vec<u32>> {
+        let word: Vec<_> = word.replace(APOSTROPHES, "'").nfc().collect();
+        let is_sounded = |letter: &char| letter.is_alphanumeric();
+        let inside = word.iter().position(is_sounded).unwrap_or(0)..word.iter().rposition(is_sounded).unwrap_or(0);
+        let mut labels = Vec::new();
+        // An apostrophe outside a word is a quotation mark.
+        for (_, &letter) in word.iter().enumerate().filter(|&(at, &letter)| letter != '\'' || inside.contains(&at)) {
+            // The letter itself, or else its parts: a base with accents, or those of a ligature.
+            if !self.push(letter, &mut labels)
+                && !std::iter::once(letter).nfkd().all(|part| self.push(part, &mut labels) || is_silent(part))
+            {
+                return None;
+            }
+        }
+        Some(labels)
+    }
+
+    /// Adds a letter in whichever case the vocabulary has, if it has any.
+    fn push(&self, letter: char, labels: &mut Vec<u32>) -> bool {
+        let forms = [letter.to_string(), letter.to_uppercase().collect(), letter.to_lowercase().collect()];
+        let spelled =
+            forms.iter().find_map(|form| form.chars().map(|part| self.letters.get(&part)).collect::<Option<Vec<_>>>());
+        spelled.map(|classes| labels.extend(classes)).is_some()
+    }
+}
+
+fn is_silent(letter: char) -> bool {
+    let is_punctuation =
+        letter.general_category_group() == GeneralCategoryGroup::Punctuation && !SPOKEN.contains(letter);
+    is_punctuation || is_combining_mark(letter) || letter.general_category() == GeneralCategory::Format
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn respelled(alphabet: &str, transcript: &str) -> Result<String> {
+        let tokens: Vec<_> = ["<pad>".into()].into_iter().chain(alphabet.chars().map(String::from)).collect();
+        let vocabulary = Vocabulary::new(&tokens.iter().cloned().zip(0..).collect(), None, None)?;
+        Ok(vocabulary.spell(transcript)?.into_iter().map(|label| &*tokens[label as usize]).collect())
+    }
+
+    const ENGLISH: &str = "|ABCDEFGHIJKLMNOPQRSTUVWXYZ'";
+
+    #[test]
+    fn a_transcript_as_typed_gives_the_clean_labels() {
+        let typed = "\r\n  “It’s a ‘ﬁne’ caf\u{e9},”\r\n\r\n she\u{a0}said — well-known… (cafe\u{301}!)\u{200b}\n";
+        assert_eq!(respelled(ENGLISH, typed).unwrap(), "IT'S|A|FINE|CAFE|SHE|SAID|WELL|KNOWN|CAFE");
+    }
+
+    #[test]
+    fn what_the_vocabulary_has_is_kept() {
+        assert_eq!(respelled("|aAcefé-,", "A-cafe\u{301}, CAFÉ").unwrap(), "A-café,|cAfé");
+        assert_eq!(respelled("你好", "你 好。").unwrap(), "你好");
+    }
+
+    #[test]
+    fn a_word_that_cannot_be_spelled_is_named() {
+        for word in ["1999", "R&D", "5%", "$", "привет"] {
+            let message = respelled(ENGLISH, &format!("in\nthe {word} now")).unwrap_err().to_string();
+            assert!(message.contains(&format!("{word:?}, on line 2")), "{message}");
+        }
+    }
+}
