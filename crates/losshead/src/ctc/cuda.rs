@@ -38,7 +38,8 @@ impl Recipe {
         let widest = if by_class { classes } else { longest + 1 };
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
         let tiles = longest / PLANE as usize + 1;
-        let sweep_planes = tiles.min(kernels::SWEEP_PLANES as usize);
+        let sweep_planes =
+            tiles.min(std::env::var("LH_PLANES").map_or(kernels::SWEEP_PLANES as usize, |v| v.parse().unwrap()));
         let sizes = Sizes {
             frames: frames as u64,
             batch: batch as u64,
@@ -55,6 +56,7 @@ impl Recipe {
             by_class: by_class.into(),
             sweep_planes: sweep_planes as u64,
             sweep_cubes: tiles.div_ceil(sweep_planes) as u64,
+            lh: std::env::var("LH").map_or(7, |v| v.parse().unwrap()),
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
         Self { sizes, rows: RowPlan::new(dtype, classes), sums, labels, widest }
@@ -77,6 +79,8 @@ impl Recipe {
         let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
         let starts_units = kernels::STARTS_UNITS as usize;
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
+        // Before they wait, these two read labels, lengths and starts. Those are complete once `rows` runs.
+        let follows_rows = chunks * batch > 0 && self.sizes.lh & 4 != 0;
         Ok([
             Launch::new(concatenated as usize, starts_units, starts_units / plane * size_of::<u64>())?,
             self.rows.launch(chunks * CHUNK * batch, kernels::ROW_REDUCTIONS)?,
@@ -84,12 +88,14 @@ impl Recipe {
                 batch * cubes * kernels::sweep_roles(gradient) as usize,
                 planes * plane,
                 planes * kernels::inbox_bytes(math),
-            )?,
+            )?
+            .starting_early(follows_rows),
             Launch::new(
                 1 + usize::from(gradient) * chunks * batch,
                 kernels::POSTERIOR_UNITS as usize,
                 kernels::posterior_shared_bytes(math, shared_columns),
-            )?,
+            )?
+            .starting_early(follows_rows),
         ])
     }
 }

@@ -1,6 +1,6 @@
 //! CubeCL as a compiler only: `#[cube]` Rust in, CUDA C++ out, then a cubin.
 
-use super::{cache, nvrtc::nvrtc};
+use super::{cache, kernel::ptx::PREAMBLE, nvrtc::nvrtc};
 use crate::{Error, Result};
 use cubecl_core::ir::{DeviceIdentity, HardwareProperties, MemoryDeviceProperties, Scope, features};
 use cubecl_core::prelude::*;
@@ -57,7 +57,7 @@ pub fn source<K: Kernel>(kernel: K, architecture: u32) -> Result<String> {
     options.supports_features.grid_constants = true;
     CppCompiler::<Cuda>::default()
         .compile(builder.build(), &options)
-        .map(|compiled| compiled.source)
+        .map(|compiled| format!("{PREAMBLE}{}", compiled.source))
         .map_err(|error| Error::Cuda { call: "CubeCL's compiler", message: error.to_string() })
 }
 

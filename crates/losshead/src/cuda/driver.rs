@@ -26,6 +26,25 @@ pub struct PoolProperties {
     pub reserved: [u64; 9],
 }
 
+/// `CUlaunchAttribute`, for an attribute whose value is an integer.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    pub id: c_int,
+    pub padding: c_int,
+    pub value: [c_int; 16],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
 functions!(Api {
     cuInit(c_uint);
     cuDriverGetVersion(*mut c_int);
@@ -42,7 +61,7 @@ functions!(Api {
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
-    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamSynchronize(Handle);

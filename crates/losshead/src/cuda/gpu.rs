@@ -122,6 +122,11 @@ impl Gpu {
         })
     }
 
+    /// Whether a kernel can start before the one ahead of it ends. Graphs record that since CUDA 12.3.
+    pub(super) fn overlaps_launches(&self) -> bool {
+        self.architecture >= 90 && self.driver.info.version >= (12, 3)
+    }
+
     /// Runs `work` with this GPU's context current, and leaves the thread's context as it was.
     pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut current = Handle::default();

@@ -1,13 +1,13 @@
 //! A caller's CUDA stream, and what is queued on it.
 
 use super::compile::Kernel;
-use super::driver::{Handle, OUT_OF_MEMORY, call};
+use super::driver::{Handle, LaunchAttribute, LaunchConfig, OUT_OF_MEMORY, call};
 use super::kernel::status::Status;
 use super::status::Record;
 use super::{Function, Gpu};
 use crate::tensor::Tensor;
 use crate::{DType, Device, Error, Result, ViewMut};
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
@@ -17,12 +17,23 @@ pub struct Launch {
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
+    /// It may start while the kernel before it runs, and calls `await_previous_kernel` itself.
+    pub starts_early: bool,
 }
 
 impl Launch {
     pub fn new(blocks: usize, threads: usize, shared_bytes: usize) -> Result<Self> {
         crate::plan::check_limit("blocks that the problem needs", blocks, i32::MAX as usize)?;
-        Ok(Self { blocks: blocks as u32, threads: threads as u32, shared_bytes: shared_bytes as u32 })
+        Ok(Self {
+            blocks: blocks as u32,
+            threads: threads as u32,
+            shared_bytes: shared_bytes as u32,
+            starts_early: false,
+        })
+    }
+
+    pub fn starting_early(self, starts_early: bool) -> Self {
+        Self { starts_early, ..self }
     }
 }
 
@@ -90,29 +101,25 @@ impl Queue {
     ///
     /// The context must be current, and the arguments must meet the kernel's needs.
     pub unsafe fn launch<K: Kernel>(&self, function: Function<K>, size: Launch, arguments: &K::Arguments) -> Result {
-        let Launch { blocks, threads, shared_bytes } = size;
+        const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
+        let Launch { blocks, threads, shared_bytes, starts_early } = size;
         if blocks == 0 {
             return Ok(());
         }
+        let mut early = LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, padding: 0, value: [0; 16] };
+        early.value[0] = 1;
+        let config = LaunchConfig {
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            shared_bytes,
+            stream: self.stream,
+            attributes: &early,
+            attribute_count: (starts_early && self.gpu.overlaps_launches()).into(),
+        };
         let mut list = [ptr::from_ref(arguments).cast_mut().cast()];
         // SAFETY: the kernel takes one argument of this layout, which the driver copies at once.
         unsafe {
-            call!(
-                self.gpu.driver,
-                cuLaunchKernel(
-                    function.handle,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared_bytes,
-                    self.stream,
-                    list.as_mut_ptr(),
-                    ptr::null_mut()
-                )
-            )
+            call!(self.gpu.driver, cuLaunchKernelEx(&config, function.handle, list.as_mut_ptr(), ptr::null_mut()))
         }
     }
 

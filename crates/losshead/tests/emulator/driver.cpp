@@ -20,6 +20,7 @@ thread_local std::vector<Context*> stack{nullptr};
 
 using Graph = std::vector<std::function<void()>>;
 struct Stream { Context* context; Graph* capture; };
+struct Launch { unsigned grid[3], block[3], shared_bytes; Stream* stream; };
 struct Module { Context* context; void* library; };
 
 bool is_captured(Stream* stream) { return stream && stream->capture; }
@@ -71,14 +72,14 @@ int cuModuleLoadData(Module** module, const size_t* image) {
 int cuModuleGetFunction(Module** function, Module* module, const char* name) {
   return *function = module, dlsym(module->library, name) ? OK : INVALID_VALUE;
 }
-int cuLaunchKernel(Module* function, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                   unsigned shared_bytes, Stream* stream, char** parameters) {
+int cuLaunchKernelEx(const Launch* launch, Module* function, char** parameters) {
+  unsigned blocks = launch->grid[0], threads = launch->block[0], shared_bytes = launch->shared_bytes;
   auto constant = [&](const char* name) { return *(const unsigned*)dlsym(function->library, name); };
   if (function->context != stack.back()) return INVALID_CONTEXT;
   if (!blocks || !threads || threads > constant("max_threads") || shared_bytes > 48 << 10) return INVALID_VALUE;
   std::vector<char> arguments(parameters[0], parameters[0] + constant("argument_bytes"));
   auto entry = (void (*)(const void*))dlsym(function->library, "entry");
-  return enqueue(stream, [=] { machine::run(entry, arguments.data(), function->context->device, blocks, threads, shared_bytes); });
+  return enqueue(launch->stream, [=] { machine::run(entry, arguments.data(), function->context->device, blocks, threads, shared_bytes); });
 }
 
 int cuStreamCreate(Stream** stream) { return *stream = new Stream{stack.back(), nullptr}, OK; }

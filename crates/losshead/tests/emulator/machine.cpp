@@ -100,8 +100,9 @@ void* global(unsigned long long address, size_t bytes) {
 }
 
 void* shared(unsigned long long address, size_t bytes) {
-  if (address % bytes || address + bytes > grid.shared_bytes) fault("bad access to shared memory", address);
-  return shared_memory + address;
+  if (address % bytes || address < SHARED_BASE || address + bytes > SHARED_BASE + grid.shared_bytes)
+    fault("bad access to shared memory", address);
+  return shared_memory + (address - SHARED_BASE);
 }
 
 void sync_block() { wait(block, grid.threads); }

@@ -3,7 +3,7 @@
 #include <cstddef>
 
 namespace machine {
-constexpr unsigned WARP = 32, MAX_THREADS = 1024;
+constexpr unsigned WARP = 32, MAX_THREADS = 1024, SHARED_BASE = 1024;
 
 struct Index { unsigned x; };
 extern Index threadIdx, blockIdx;

@@ -24,7 +24,6 @@ inline void __syncthreads() { machine::sync_block(); }
 inline void __syncwarp() { machine::exchange(0); }
 inline unsigned __activemask() { return ~0u; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-#define __cvta_generic_to_shared(pointer) 0
 
 inline bool __any_sync(unsigned, bool mine) {
   const unsigned* votes = machine::exchange(mine);
@@ -49,7 +48,11 @@ template <class... T> void st_volatile_global(Address at, T... x) { st_global(at
 template <class T> void red_global_add(Address at, T x) { *(T*)machine::global(at, sizeof x) += x; }
 template <class T> void red_shared_add(Address at, T x) { *(T*)machine::shared(at, sizeof x) += x; }
 inline void atom_global_add(Address at, unsigned x, unsigned& old) { ld_global(at, old), red_global_add(at, x); }
+char losshead_shared[1];
+inline void mov(unsigned& shared_memory) { shared_memory = machine::SHARED_BASE; }
 inline void fence_acq_rel_sys() {}
+inline void griddepcontrol_launch_dependents() {}
+inline void griddepcontrol_wait() {}
 
 inline void ex2_approx_ftz_f32(float x, float& y) { y = x < -126 ? 0 : exp2f(x); }
 inline void cvt_f32_f16(unsigned short x, float& y) { y = __builtin_bit_cast(_Float16, x); }

@@ -39,6 +39,7 @@ pub struct Sizes {
     pub sweep_planes: u64,
     /// Cubes that the longest lattice needs for one direction.
     pub sweep_cubes: u64,
+    pub lh: u64,
 }
 
 /// Addresses in the workspace. `[..]` is the layout of one sample's part.

@@ -9,7 +9,7 @@ use super::wide::{Pair, Wide, Wides, wide_bytes};
 use crate::DType;
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::write;
-use crate::cuda::kernel::ptx::{PLANE, Space, atomic_add, load, shared_memory, store};
+use crate::cuda::kernel::ptx::{PLANE, Space, atomic_add, await_previous_kernel, load, shared_memory, store};
 use crate::cuda::kernel::real::{Real, constant};
 use crate::cuda::kernel::row::{Combine, REDUCTION_BYTES, reduce_lanes};
 use cubecl_core as cubecl;
@@ -52,12 +52,14 @@ impl Sums {
 #[cube]
 pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] space: Space) {
     if CUBE_POS_X == 0 {
+        await_previous_kernel();
         finish::<F>(job, POSTERIOR_UNITS);
         terminate!();
     }
     let batch = job.sizes.batch as u32;
     let chunk = (CUBE_POS_X - 1) / batch;
     let sample = job.sample((CUBE_POS_X - 1) % batch);
+    await_previous_kernel();
     let outcome = Outcome::<F>::of(job, &sample);
     if chunk >= sample.chunks() {
         terminate!();

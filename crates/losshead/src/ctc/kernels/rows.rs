@@ -5,7 +5,7 @@ use super::lattice::{CHUNK, Direction};
 use super::wide::{Wide, wide_bytes};
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::read;
-use crate::cuda::kernel::ptx::{Space, store};
+use crate::cuda::kernel::ptx::{Space, admit_next_kernel, store};
 use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
 use crate::cuda::kernel::row::{Combine, Member, Row, RowVariant, reduce};
 use cubecl_core as cubecl;
@@ -20,6 +20,9 @@ pub const ROW_REDUCTIONS: usize = 2;
 /// A NaN or +infinity makes the blank's emission NaN, and so the target's probability.
 #[cube]
 pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
+    if job.sizes.lh & 1 != 0 {
+        admit_next_kernel();
+    }
     let member = Member::new(&job.teams, variant);
     let (batch, classes) = (job.sizes.batch as u32, job.sizes.classes as u32);
     let frame = member.row / batch;

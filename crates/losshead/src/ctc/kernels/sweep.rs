@@ -6,7 +6,9 @@
 use super::job::{Job, NO_POSITION, Sample};
 use super::lattice::{CHUNK, Direction, Place};
 use super::wide::{Pair, Wide, Wides, wide_bytes};
-use crate::cuda::kernel::ptx::{Lane, PLANE, Space, load, shared_memory, shuffle, store, take_ticket};
+use crate::cuda::kernel::ptx::{
+    Lane, PLANE, Space, admit_next_kernel, await_previous_kernel, load, shared_memory, shuffle, store, take_ticket,
+};
 use crate::cuda::kernel::real::Real;
 use crate::cuda::kernel::row::{Combine, reduce_lanes};
 use cubecl_core as cubecl;
@@ -22,6 +24,9 @@ pub const fn sweep_roles(gradient: bool) -> u32 {
 
 #[cube]
 pub fn sweep<F: Real>(job: &Job) {
+    if job.sizes.lh & 2 != 0 {
+        admit_next_kernel();
+    }
     let cube = cube_in_start_order(job);
     let batch = job.sizes.batch as u32;
     let roles = select(
@@ -63,6 +68,7 @@ pub fn sweep<F: Real>(job: &Job) {
 fn cube_in_start_order(job: &Job) -> u32 {
     let mut cube = CUBE_POS_X;
     if job.sizes.sweep_cubes > 1 {
+        await_previous_kernel();
         if UNIT_POS_X == 0 {
             store::<u32>(shared_memory(), take_ticket(job.scratch.ticket), Space::Shared);
         }
@@ -85,6 +91,7 @@ fn run<F: Real>(
     let chunks = sample.chunks();
     let keeps_checkpoints = job.gradient.is_present() && place.position <= sample.labels;
     let mut state = first;
+    await_previous_kernel();
     if chunks > 0 {
         let mut chunk = nth(0u32, chunks - 1, direction);
         let mut next_labels = Wides::<F>::new(CHUNK);

@@ -4,7 +4,6 @@
 
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
-use cubecl_cpp::cuda::ptx::generic_to_shared;
 
 /// Lanes in a plane. CubeCL's own `PLANE_DIM` is a run-time value.
 pub const PLANE: u32 = 32;
@@ -41,11 +40,11 @@ fn bits_type(scalar_bytes: usize, lanes: usize) -> String {
     }
 }
 
-/// Whether the target is sm_80 or later.
+/// Whether the target is `sm_{least}` or later.
 #[cube]
-fn has_ampere() -> comptime_type!(bool) {
+fn targets(#[comptime] least: u32) -> comptime_type!(bool) {
     let device = cubecl::frontend::comptime::device_properties().comptime();
-    comptime![device.identity.fingerprint.parse::<u32>().is_ok_and(|architecture| architecture >= 80)]
+    comptime![device.identity.fingerprint.parse::<u32>().is_ok_and(|architecture| architecture >= least)]
 }
 
 /// Pass every `gpu_asm!` input through this. CubeCL 0.11 silently passes the *address* of
@@ -55,11 +54,18 @@ pub fn by_value<T: CubePrimitive>(x: T) -> T {
     intrinsic!(|scope| x.read_value(scope).into())
 }
 
-/// The start of the block's shared memory. The launch says how much there is.
+/// Goes before a kernel's source, for [`shared_memory`]. NVRTC drops a symbol that only PTX mentions.
+pub const PREAMBLE: &str = "extern __shared__ __align__(16) char losshead_shared[];
+__global__ void mention(char** address) { *address = losshead_shared; }
+";
+
+/// The start of the block's shared memory. The launch says how much there is. CubeCL's `Shared`
+/// would not do: each mention of it is another allocation.
 #[cube]
 pub fn shared_memory() -> u64 {
-    let first = Shared::<[Vector<u32, Const<4>>]>::new_slice(1usize);
-    generic_to_shared::<Vector<u32, Const<4>>>(first.as_ptr()) as u64
+    let address: u32;
+    gpu_asm!("mov.u32 {address}, losshead_shared;", address = out(_) address, options(pure, nomem));
+    address as u64
 }
 
 /// Loads a scalar, or a vector of at most 16 bytes.
@@ -121,6 +127,22 @@ pub fn fence_system() {
     gpu_asm!("fence.acq_rel.sys;");
 }
 
+/// Lets the next kernel start, if it was launched to start early, once every cube has got here.
+#[cube]
+pub fn admit_next_kernel() {
+    if targets(90u32) {
+        gpu_asm!("griddepcontrol.launch_dependents;");
+    }
+}
+
+/// In a kernel that starts early, waits until the one before has ended and its stores are visible.
+#[cube]
+pub fn await_previous_kernel() {
+    if targets(90u32) {
+        gpu_asm!("griddepcontrol.wait;");
+    }
+}
+
 /// 2^x in one instruction, within 2 ULP. Results below 2^-126 are zero.
 #[cube]
 pub fn exp2_approx(x: f32) -> f32 {
@@ -140,7 +162,7 @@ pub fn widen_f16(bits: u16) -> f32 {
 /// Rounds two floats to f16 or bf16, and packs their bits into one word.
 #[cube]
 pub fn narrow_pair(low: f32, high: f32, #[comptime] brain: bool) -> u32 {
-    if has_ampere() {
+    if targets(80u32) {
         let format = comptime![if brain { "bf16x2" } else { "f16x2" }];
         let pair: u32;
         gpu_asm!(

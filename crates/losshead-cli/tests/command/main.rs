@@ -1,0 +1,52 @@
+//! The command, run as a user runs it.
+
+mod ctc;
+
+use serde_json::Value;
+use std::process::Command;
+
+/// What the command prints: its report, or else its error.
+fn losshead(arguments: &[&str]) -> Result<String, String> {
+    let output = Command::new(env!("CARGO_BIN_EXE_losshead")).args(arguments).output().unwrap();
+    assert!(matches!(output.status.code(), Some(0..=2)), "{output:?}");
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn json(arguments: &[&str]) -> Value {
+    serde_json::from_str(&losshead(&[arguments, &["--json"]].concat()).unwrap()).unwrap()
+}
+
+#[track_caller]
+fn assert_fails(arguments: &[&str], cause: &str) {
+    let message = losshead(arguments).unwrap_err();
+    assert!(message.contains(cause), "{message}");
+}
+
+#[test]
+fn info_lists_each_part_or_says_what_to_install() {
+    let report = losshead(&["info"]).unwrap();
+    let line = |name| report.lines().find(|line| line.starts_with(name)).unwrap();
+    assert!(line("cpu").contains("baseline"), "{report}");
+    for library in ["driver", "nvrtc"].map(line) {
+        assert!(library.contains("missing: ") || library.contains("CUDA 1"), "{report}");
+    }
+}
+
+#[test]
+fn bench_reports_each_workload_beside_its_floor() {
+    let arguments =
+        ["bench", "--device", "cpu", "--ctc", "30,2,9,4", "--ctc", "5,1,3,0", "--ragged", "--dtype", "bf16"];
+    let report = json(&arguments);
+    let rows = report["rows"].as_array().unwrap();
+    let workloads: Vec<_> = rows.iter().map(|row| row["workload"].as_str().unwrap()).collect();
+    assert_eq!(workloads, ["ctc T=30 B=2 C=9 L=4 bf16", "ctc T=5 B=1 C=3 L=0 bf16"]);
+    assert!(rows.iter().all(|row| row["time"].as_f64() > Some(0.0) && row["floor"].as_f64() > Some(0.0)));
+    assert!(losshead(&arguments).unwrap().contains(workloads[1]));
+}
+
+#[test]
+fn bench_refuses_bad_sizes() {
+    assert_fails(&["bench", "--ctc", "30,2,9"], "expected four sizes");
+    assert_fails(&["bench", "--device", "cpu", "--ctc", "99999999,1,9,1"], "`frames`: got 99999999");
+}
