@@ -8,7 +8,6 @@ use anyhow::{Result, bail};
 use losshead::ctc::{Batch, Options, Plan, Problem, Targets};
 use losshead::{DType, Device, Preference};
 use rand::prelude::*;
-use rand_distr::StandardNormal;
 use std::fmt;
 use std::str::FromStr;
 
@@ -63,8 +62,7 @@ pub fn measure(shape: Shape, arguments: &Arguments, preference: Preference, proc
     let mut gradients = gradients?;
 
     let mut rng = SmallRng::seed_from_u64(0);
-    let logits =
-        Elements::rounded(dtype, (0..elements).map(|_| arguments.spread * rng.sample::<f64, _>(StandardNormal)));
+    let logits = Elements::normal(dtype, elements, arguments.spread, &mut rng);
     let inputs = gradients.iter().map(|_| processor.upload(&logits)).collect::<Result<Vec<_>>>()?;
     let targets: Vec<_> = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
     let shares: Vec<_> = (0..batch)

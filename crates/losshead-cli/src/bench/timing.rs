@@ -67,7 +67,12 @@ pub fn copy_time(processor: &Processor, sources: &[Buffer], sinks: &mut [Buffer]
             }
             #[cfg(feature = "cuda")]
             (Memory::Gpu { words: source, .. }, Memory::Gpu { words: sink, .. }) => {
-                source.stream().memcpy_dtod(source, sink)?
+                // In a graph, a longer copy can go to an engine that is much slower than a kernel.
+                const LONGEST: usize = (256 << 20) / size_of::<u64>();
+                for first in (0..source.len()).step_by(LONGEST) {
+                    let part = first..source.len().min(first + LONGEST);
+                    source.stream().memcpy_dtod(&source.slice(part.clone()), &mut sink.slice_mut(part))?;
+                }
             }
             #[cfg(feature = "cuda")]
             _ => unreachable!("one processor made both"),

@@ -13,6 +13,11 @@ use crate::workspace::{Region, Regions};
 /// The most shared memory that a block gets without asking.
 const SHARED_LIMIT: usize = 48 << 10;
 
+/// Tiles that a large GPU can sweep in both directions with two on each multiprocessor.
+const FEW_TILES: usize = 128;
+/// Units that leave a large GPU about half empty.
+const ROOMY_UNITS: usize = 160 << 10;
+
 /// All that planning decides. It needs no GPU.
 #[derive(Clone, Debug)]
 struct Recipe {
@@ -37,9 +42,11 @@ impl Recipe {
         let by_class = classes * batch <= 2 * (labels + batch);
         let widest = if by_class { classes } else { longest + 1 };
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
-        let tiles = longest / PLANE as usize + 1;
-        let sweep_planes =
-            tiles.min(std::env::var("LH_PLANES").map_or(kernels::SWEEP_PLANES as usize, |v| v.parse().unwrap()));
+        let plane = PLANE as usize;
+        let tiles = longest / plane + 1;
+        // Tiles that share a multiprocessor slow each other, so a small batch spreads out.
+        let most_tiles = if batch * tiles <= FEW_TILES { 2 } else { kernels::sweep_tiles(dtype.math()) };
+        let sweep_tiles = tiles.min(std::env::var("LH_PLANES").map_or(most_tiles, |v| v.parse().unwrap()));
         let sizes = Sizes {
             frames: frames as u64,
             batch: batch as u64,
@@ -54,8 +61,12 @@ impl Recipe {
             lattice_labels: longest as u64,
             chunks: frames.div_ceil(CHUNK) as u64,
             by_class: by_class.into(),
-            sweep_planes: sweep_planes as u64,
-            sweep_cubes: tiles.div_ceil(sweep_planes) as u64,
+            sweep_tiles: sweep_tiles as u64,
+            sweep_cubes: tiles.div_ceil(sweep_tiles) as u64,
+            // A plane for each tile, and enough units that the loss is not the last thing done.
+            posterior_units: (tiles * plane)
+                .max(batch.div_ceil(2).next_multiple_of(plane))
+                .min(kernels::POSTERIOR_UNITS as usize) as u64,
             lh: std::env::var("LH").map_or(7, |v| v.parse().unwrap()),
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
@@ -74,25 +85,33 @@ impl Recipe {
 
     /// The launches of [`Recipe::kernels`].
     fn launches(&self, gradient: bool) -> Result<[Launch; 4]> {
-        let Sizes { batch, chunks, sweep_planes, sweep_cubes, concatenated, .. } = self.sizes;
-        let [batch, chunks, planes, cubes] = [batch, chunks, sweep_planes, sweep_cubes].map(|size| size as usize);
+        let Sizes { frames, batch, chunks, sweep_tiles, sweep_cubes, concatenated, .. } = self.sizes;
+        let [rows, batch, chunks, tiles, cubes] =
+            [frames * batch, batch, chunks, sweep_tiles, sweep_cubes].map(|size| size as usize);
         let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
         let starts_units = kernels::STARTS_UNITS as usize;
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
-        // Before they wait, these two read labels, lengths and starts. Those are complete once `rows` runs.
-        let follows_rows = chunks * batch > 0 && self.sizes.lh & 4 != 0;
+        // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
+        let follows_rows = rows > 0 && self.sizes.lh & 4 != 0;
+        // Cubes that start on a full GPU crowd onto the first multiprocessors to fall free.
+        let sweeps_early = follows_rows && rows * self.rows.team <= ROOMY_UNITS && self.sizes.lh & 1 != 0;
+        let mut of_rows = self.rows.launch(rows, kernels::ROW_REDUCTIONS)?;
+        if sweeps_early && self.sizes.lh & 8 == 0 {
+            // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
+            of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
+        }
         Ok([
             Launch::new(concatenated as usize, starts_units, starts_units / plane * size_of::<u64>())?,
-            self.rows.launch(chunks * CHUNK * batch, kernels::ROW_REDUCTIONS)?,
+            of_rows,
             Launch::new(
-                batch * cubes * kernels::sweep_roles(gradient) as usize,
-                planes * plane,
-                planes * kernels::inbox_bytes(math),
+                batch * cubes * (2 + usize::from(gradient)),
+                2 * tiles * plane,
+                kernels::sweep_shared_bytes(math, tiles),
             )?
-            .starting_early(follows_rows),
+            .starting_early(sweeps_early),
             Launch::new(
                 1 + usize::from(gradient) * chunks * batch,
-                kernels::POSTERIOR_UNITS as usize,
+                self.sizes.posterior_units as usize,
                 kernels::posterior_shared_bytes(math, shared_columns),
             )?
             .starting_early(follows_rows),
@@ -262,11 +281,11 @@ mod tests {
         assert_eq!(kernels.len(), 3 + 4 * 6);
         kernels.into_par_iter().for_each(|kernel| {
             for architecture in [75, 80, 86, 89, 90, 100, 120] {
-                let source = compile::source(kernel, architecture).unwrap();
                 if let Some(folder) = std::env::var_os("LH_DUMP") {
-                    if architecture != 90 {
+                    if architecture != 90 || !format!("{kernel:?}").contains("F32") {
                         continue;
                     }
+                    let source = compile::source(kernel, architecture).unwrap();
                     let name = format!(
                         "{}/{}",
                         folder.to_string_lossy(),
@@ -277,6 +296,7 @@ mod tests {
                         .unwrap();
                     continue;
                 }
+                let source = compile::source(kernel, architecture).unwrap();
                 let cubin = nvrtc()
                     .unwrap()
                     .compile(&source, architecture)

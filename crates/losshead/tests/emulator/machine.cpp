@@ -32,7 +32,7 @@ alignas(16) char shared_memory[48 << 10];
 jmp_buf scheduler, fibers[MAX_THREADS];
 bool finished[MAX_THREADS], progressed;
 unsigned polls;
-Barrier block, warps[MAX_THREADS / WARP];
+Barrier block, some, warps[MAX_THREADS / WARP];
 unsigned exchanged[2][MAX_THREADS];
 
 [[noreturn]] void fault(const char* what, unsigned long long address = 0) {
@@ -106,6 +106,7 @@ void* shared(unsigned long long address, size_t bytes) {
 }
 
 void sync_block() { wait(block, grid.threads); }
+void sync_some(unsigned threads) { wait(some, threads); }
 
 const unsigned* exchange(unsigned word) {
   Barrier& warp = warps[threadIdx.x / WARP];

@@ -13,6 +13,7 @@ void* global(unsigned long long address, size_t bytes);
 void* shared(unsigned long long address, size_t bytes);
 
 void sync_block();
+void sync_some(unsigned threads);
 // Waits for the warp, and returns the word that each of its lanes brought.
 const unsigned* exchange(unsigned word);
 // Lets other warps run, since this one may be waiting for them.

@@ -50,6 +50,7 @@ template <class T> void red_shared_add(Address at, T x) { *(T*)machine::shared(a
 inline void atom_global_add(Address at, unsigned x, unsigned& old) { ld_global(at, old), red_global_add(at, x); }
 char losshead_shared[1];
 inline void mov(unsigned& shared_memory) { shared_memory = machine::SHARED_BASE; }
+inline void barrier_sync(unsigned threads) { machine::sync_some(threads); }
 inline void fence_acq_rel_sys() {}
 inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() {}

@@ -1,6 +1,6 @@
 //! The argument that all the kernels take, and where each sample's data is.
 
-use super::lattice::{CHUNK, Direction};
+use super::tile::{CHUNK, Direction};
 use super::wide::wide_bytes;
 use crate::Reduction;
 use crate::ctc::InputKind;
@@ -35,10 +35,12 @@ pub struct Sizes {
     pub chunks: u64,
     /// A frame's emissions have a column for each class, not for each position.
     pub by_class: u64,
-    /// Planes in a cube of the sweep.
-    pub sweep_planes: u64,
+    /// Tiles in a cube of the sweep.
+    pub sweep_tiles: u64,
     /// Cubes that the longest lattice needs for one direction.
     pub sweep_cubes: u64,
+    /// Units in a cube of the posteriors.
+    pub posterior_units: u64,
     pub lh: u64,
 }
 

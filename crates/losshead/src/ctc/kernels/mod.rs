@@ -14,19 +14,21 @@
 
 mod finish;
 mod job;
-mod lattice;
 mod posteriors;
+mod recurrence;
 mod rows;
 mod starts;
+mod survey;
 mod sweep;
+mod tile;
 mod wide;
 
 pub use job::{Job, Scratch, Sizes};
-pub use lattice::{CHUNK, inbox_bytes};
 pub use posteriors::{POSTERIOR_UNITS, posterior_shared_bytes};
 pub use rows::ROW_REDUCTIONS;
 pub use starts::STARTS_UNITS;
-pub use sweep::{SWEEP_PLANES, sweep_roles};
+pub use sweep::{sweep_shared_bytes, sweep_tiles};
+pub use tile::CHUNK;
 
 use crate::DType;
 use crate::cuda::compile::Kernel;
@@ -71,8 +73,9 @@ impl Kernel for CtcKernel {
         match self {
             Self::Starts => STARTS_UNITS,
             Self::Rows(_) => MAX_CUBE as u32,
-            Self::Sweep { .. } => SWEEP_PLANES * PLANE,
-            Self::Posteriors { .. } => POSTERIOR_UNITS,
+            Self::Sweep { math } => 2 * sweep_tiles(*math) as u32 * PLANE,
+            // Claiming a larger cube caps the registers, so that four fit on a multiprocessor.
+            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * 16 / dtype.math().size() as u32,
         }
     }
 

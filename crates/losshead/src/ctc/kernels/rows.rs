@@ -1,7 +1,7 @@
 //! The one pass over the input.
 
 use super::job::{Job, Sample};
-use super::lattice::{CHUNK, Direction};
+use super::tile::{CHUNK, Direction};
 use super::wide::{Wide, wide_bytes};
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::read;
@@ -13,16 +13,14 @@ use cubecl_core::prelude::*;
 
 pub const ROW_REDUCTIONS: usize = 2;
 
-/// For each frame of each sample, rounded up to whole chunks: stores the emissions, marks the
-/// seams as pending, and writes the gradient as if every posterior were zero.
+/// For each frame of each sample: stores the emissions, marks the seams as pending,
+/// and writes the gradient as if every posterior were zero.
 ///
 /// With a column for each class, `posteriors` writes the whole gradient of real frames instead.
 /// A NaN or +infinity makes the blank's emission NaN, and so the target's probability.
 #[cube]
 pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
-    if job.sizes.lh & 1 != 0 {
-        admit_next_kernel();
-    }
+    admit_next_kernel();
     let member = Member::new(&job.teams, variant);
     let (batch, classes) = (job.sizes.batch as u32, job.sizes.classes as u32);
     let frame = member.row / batch;
@@ -90,26 +88,36 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
         }
     }
 
-    if frame < sample.chunks() * CHUNK as u32 {
+    if is_real {
         let emissions = job.emissions_at::<F>(&sample, frame);
         let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0)).normalized();
         for column in range_stepped(member.unit, job.columns(&sample), member.units) {
+            let x = in_column::<F>(job, &sample, &input, column, variant);
+            let mut emission = Wide::<F>::exp_of_difference(x, top).times(normalizer);
             let is_blank = column == job.blank_column(&sample);
-            let mut emission = Wide::<F>::indicator(is_blank);
-            if is_real {
-                let x = in_column::<F>(job, &sample, &input, column, variant);
-                emission = Wide::<F>::exp_of_difference(x, top).times(normalizer);
-                emission.mantissa = select(is_blank && is_poison::<F>(row_sum), row_sum, emission.mantissa);
-            }
+            emission.mantissa = select(is_blank && is_poison::<F>(row_sum), row_sum, emission.mantissa);
             emission.write(emissions + column as u64 * wide_bytes::<F>(), Space::Global);
         }
+        if frame + 1 == sample.frames {
+            fill_last_chunk::<F>(job, &sample, &member);
+        }
+        // A cube of the sweep may wait at any seam.
+        if job.sizes.sweep_cubes > 1 && frame & (CHUNK as u32 - 1) == 0 {
+            let seams = job.seam_at::<F>(&sample, frame / CHUNK as u32, Direction::Forward, 0u32);
+            for cell in range_stepped(member.unit, 2 * sample.seams() * CHUNK as u32, member.units) {
+                Wide::<F>::pending().write(seams + cell as u64 * wide_bytes::<F>(), Space::Global);
+            }
+        }
+    }
+}
 
-        // Each frame marks an equal share of its chunk's seams.
-        let share = 2 * sample.seams();
-        let seams = job.seam_at::<F>(&sample, frame / CHUNK as u32, Direction::Forward, 0u32);
-        for k in range_stepped(member.unit, share, member.units) {
-            let cell = frame % CHUNK as u32 * share + k;
-            Wide::<F>::pending().write(seams + cell as u64 * wide_bytes::<F>(), Space::Global);
+/// The frames that fill the last chunk emit a blank for certain.
+#[cube]
+fn fill_last_chunk<F: Real>(job: &Job, sample: &Sample, member: &Member) {
+    for column in range_stepped(member.unit, job.columns(sample), member.units) {
+        let emission = Wide::<F>::indicator(column == job.blank_column(sample));
+        for frame in sample.frames..sample.chunks() * CHUNK as u32 {
+            emission.write(job.emissions_at::<F>(sample, frame) + column as u64 * wide_bytes::<F>(), Space::Global);
         }
     }
 }

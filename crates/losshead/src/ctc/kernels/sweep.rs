@@ -1,63 +1,64 @@
 //! The serial part: one plane takes one tile through every frame.
 //!
-//! Planes never meet at a barrier. Each waits for its neighbour's values at the seam, and so
-//! runs a little behind it; a long target spreads over many multiprocessors.
+//! A lone plane mostly waits for its own last instruction, so each tile has two. The *walker* runs
+//! the recurrence on shared memory and nothing else; the *porter* does its fetching and carrying.
+//! They meet at a barrier once in each chunk, a *tick*. Each tile of a cube is one tick behind its
+//! neighbour. A long target spreads over many cubes, whose first porters wait at a seam.
 
-use super::job::{Job, NO_POSITION, Sample};
-use super::lattice::{CHUNK, Direction, Place};
-use super::wide::{Pair, Wide, Wides, wide_bytes};
-use crate::cuda::kernel::ptx::{
-    Lane, PLANE, Space, admit_next_kernel, await_previous_kernel, load, shared_memory, shuffle, store, take_ticket,
-};
+use super::job::{Job, Sample};
+use super::recurrence::Recurrence;
+use super::survey::survey;
+use super::tile::{CHUNK, Direction, Place, mailbox, mailbox_bytes};
+use super::wide::{Half, Pair, Wide, Wides, wide_bytes};
+use crate::DType;
+use crate::cuda::kernel::ptx::{PLANE, Space, admit_next_kernel, await_previous_kernel};
+use crate::cuda::kernel::ptx::{load, shared_memory, store, sync_units, take_ticket};
 use crate::cuda::kernel::real::Real;
-use crate::cuda::kernel::row::{Combine, reduce_lanes};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
-/// The most planes in a cube: one for each scheduler of a multiprocessor.
-pub const SWEEP_PLANES: u32 = 4;
+/// Turns by which the exponents lead.
+const LEAD: usize = 2;
+/// A tile's incoming values, blank emissions and label emissions, for even and for odd chunks.
+const TILE_MAILBOXES: u32 = 2 * (2 + PLANE);
 
-/// Cubes for each group of tiles: backward, labels and, for a gradient, forward.
-pub const fn sweep_roles(gradient: bool) -> u32 {
-    2 + gradient as u32
+/// The most tiles in a cube: in f32, one for each scheduler of a multiprocessor.
+pub const fn sweep_tiles(math: DType) -> usize {
+    16 / math.size()
 }
 
+pub const fn sweep_shared_bytes(math: DType, tiles: usize) -> usize {
+    (tiles * TILE_MAILBOXES as usize + 2) * mailbox_bytes(math)
+}
+
+/// For each group of tiles there is a cube that goes backward and, for a gradient, one that goes
+/// forward. The cubes that survey come last, so that the others each find a multiprocessor free.
 #[cube]
 pub fn sweep<F: Real>(job: &Job) {
     if job.sizes.lh & 2 != 0 {
         admit_next_kernel();
     }
+    let (batch, tiles) = (job.sizes.batch as u32, job.sizes.sweep_tiles as u32);
+    let (plane, directions) = (UNIT_POS_X / PLANE, select(job.gradient.is_present(), 2u32, 1u32));
+    let sweeping_cubes = batch * directions * job.sizes.sweep_cubes as u32;
+    if CUBE_POS_X >= sweeping_cubes {
+        let cube = CUBE_POS_X - sweeping_cubes;
+        if plane < tiles {
+            survey(job, &job.sample(cube % batch), cube / batch * tiles + plane);
+        }
+        terminate!();
+    }
     let cube = cube_in_start_order(job);
-    let batch = job.sizes.batch as u32;
-    let roles = select(
-        job.gradient.is_present(),
-        comptime![sweep_roles(true)].runtime(),
-        comptime![sweep_roles(false)].runtime(),
-    );
     let sample = job.sample(cube % batch);
-    let role = cube / batch % roles;
-    // A plane waits only for the one ranked just before it.
-    let rank = cube / batch / roles * job.sizes.sweep_planes as u32 + UNIT_POS_X / PLANE;
+    // Tiles are ranked in the order that paths reach them.
+    let (first_rank, seat) = (cube / batch / directions * tiles, select(plane < tiles, plane, plane - tiles));
+    let rank = first_rank + seat;
     if rank <= sample.seams() {
-        if role == 0 {
-            let place = Place::new::<F>(job, &sample, sample.seams() - rank);
-            let (at, last) = (place.position, sample.labels);
-            let end = Pair::<F>::new(Wide::<F>::indicator(at == last), Wide::<F>::indicator(at + 1 == last));
-            let start = run::<F>(job, &sample, &place, end, Direction::Backward);
-            if at == 0 {
-                start.blank.write(job.scratch.totals + sample.index as u64 * wide_bytes::<F>(), Space::Global);
-            }
-        } else if role == 1 {
-            if rank == 0 {
-                find_bad_label(job, &sample);
-            }
-            if job.gradient.is_present() && !job.by_class() {
-                find_first_positions(job, &sample, rank);
-            }
+        let crew = Crew { seat, tiles: tiles.min(sample.seams() + 1 - first_rank), chunks: sample.chunks() };
+        if (cube / batch) & (directions - 1) == 0 {
+            crew.work::<F>(job, &sample, sample.seams() - rank, plane < tiles, Direction::Backward);
         } else {
-            let place = Place::new::<F>(job, &sample, rank);
-            let start = Pair::<F>::new(Wide::<F>::indicator(place.position == 0), Wide::<F>::zero());
-            run::<F>(job, &sample, &place, start, Direction::Forward);
+            crew.work::<F>(job, &sample, rank, plane < tiles, Direction::Forward);
         }
     }
 }
@@ -79,98 +80,150 @@ fn cube_in_start_order(job: &Job) -> u32 {
     cube
 }
 
-/// Takes a tile from `first` through every chunk. Inputs are fetched one chunk ahead.
+/// A tile's shared memory for one chunk.
+#[derive(CubeType)]
+struct Desk {
+    incoming: u64,
+    blanks: u64,
+    /// This lane's part of `[step / 2][lane][step % 2]`.
+    labels: u64,
+    /// The next tile's `incoming`.
+    outgoing: u64,
+}
+
 #[cube]
-fn run<F: Real>(
-    job: &Job,
-    sample: &Sample,
-    place: &Place,
-    first: Pair<F>,
-    #[comptime] direction: Direction,
-) -> Pair<F> {
-    let chunks = sample.chunks();
-    let keeps_checkpoints = job.gradient.is_present() && place.position <= sample.labels;
-    let mut state = first;
-    await_previous_kernel();
-    if chunks > 0 {
-        let mut chunk = nth(0u32, chunks - 1, direction);
-        let mut next_labels = Wides::<F>::new(CHUNK);
-        place.label_emissions::<F>(job, sample, chunk, &mut next_labels);
-        let mut next_blank = place.blank_emission::<F>(job, sample, chunk);
-        let mut next_incoming = place.incoming::<F>(job, sample, chunk, direction);
-        if keeps_checkpoints {
-            state.write(
-                job.checkpoint_at::<F>(sample, nth(0u32, chunks, direction), direction, place.position),
-                Space::Global,
-            );
-        }
+impl Desk {
+    fn labels_at<F: Real>(&self, #[comptime] step: usize) -> u64 {
+        self.labels + comptime![(step & !1) as u64 * PLANE as u64] * wide_bytes::<F>()
+    }
+}
 
-        for done in 1..chunks + 1 {
-            while plane_any(next_incoming.is_pending()) {
-                next_incoming = place.incoming::<F>(job, sample, chunk, direction);
-            }
-            let mut labels = Wides::<F>::new(CHUNK);
-            #[unroll]
-            for step in 0..CHUNK {
-                labels.set(step, next_labels.get(step));
-            }
-            let (blank, incoming) = (next_blank.copied(), next_incoming.copied());
-            let next = nth(done.min(chunks - 1), chunks - 1, direction);
-            next_incoming = place.incoming::<F>(job, sample, next, direction);
-            next_blank = place.blank_emission::<F>(job, sample, next);
-            place.label_emissions::<F>(job, sample, next, &mut next_labels);
+/// A tile's place among those that its cube sweeps. Its chunk `n` runs in tick `seat + n + 1`.
+#[derive(CubeType)]
+struct Crew {
+    seat: u32,
+    tiles: u32,
+    chunks: u32,
+}
 
-            let trace = place.advance::<F>(state, &labels, blank, incoming, direction);
-            place.send::<F>(job, sample, chunk, direction, &trace.sent);
-            state = trace.state;
-            if keeps_checkpoints {
-                let boundary = nth(done, chunks, direction);
-                state.write(job.checkpoint_at::<F>(sample, boundary, direction, place.position), Space::Global);
-            }
-            chunk = next;
+#[cube]
+impl Crew {
+    fn desk<F: Real>(&self, chunks_done: u32) -> Desk {
+        let (first, parity) = (self.seat * TILE_MAILBOXES, chunks_done % 2);
+        let labels = mailbox::<F>(first + 4 + parity * PLANE) + (UNIT_POS_X % PLANE * 2) as u64 * wide_bytes::<F>();
+        Desk {
+            incoming: mailbox::<F>(first + parity),
+            blanks: mailbox::<F>(first + 2 + parity),
+            labels,
+            outgoing: mailbox::<F>(first + TILE_MAILBOXES + parity),
         }
     }
-    state
+
+    fn end_ticks(&self, count: u32) {
+        for _ in 0..count {
+            sync_units(self.tiles * 2 * PLANE);
+        }
+    }
+
+    fn work<F: Real>(&self, job: &Job, sample: &Sample, tile: u32, walks: bool, #[comptime] direction: Direction) {
+        let place = Place::new(job, sample, tile);
+        if walks {
+            self.walk::<F>(job, sample, &place, direction);
+        } else {
+            self.carry::<F>(job, sample, &place, direction);
+        }
+        self.end_ticks(self.tiles - 1 - self.seat);
+    }
+
+    fn walk<F: Real>(&self, job: &Job, sample: &Sample, place: &Place, #[comptime] direction: Direction) {
+        let (at, last) = (place.position, sample.labels);
+        let mut state = if comptime![direction == Direction::Forward] {
+            Pair::<F>::new(Wide::<F>::indicator(at == 0), Wide::<F>::zero())
+        } else {
+            Pair::<F>::new(Wide::<F>::indicator(at == last), Wide::<F>::indicator(at + 1 == last))
+        };
+        let checkpoints = place.checkpoints::<F>(job, sample, direction);
+        self.end_ticks(self.seat + 1);
+        for done in 0..self.chunks {
+            let desk = self.desk::<F>(done);
+            let mut recurrence = Recurrence::<F>::new(place, state, desk.blanks, desk.incoming, direction);
+            let mut labels = Wides::<F>::new(CHUNK);
+            #[unroll]
+            for turn in 0..CHUNK + LEAD {
+                // Loads go two turns ahead of their use.
+                #[unroll]
+                for ahead in comptime![if turn == 0 { 0 } else { turn + 2 }]..comptime![CHUNK.min(turn + 3)] {
+                    if comptime![ahead % 2 == 0] {
+                        let step = comptime![direction.step(ahead)];
+                        labels.read_two(desk.labels_at::<F>(step), step);
+                        recurrence.collect(ahead);
+                    }
+                }
+                if comptime![turn < CHUNK] {
+                    recurrence.advance(&labels, turn, Half::Exponent);
+                }
+                if comptime![turn >= LEAD] {
+                    recurrence.advance(&labels, comptime![turn - LEAD], Half::Mantissa);
+                    recurrence.post(place, desk.outgoing, comptime![turn - LEAD]);
+                }
+                if comptime![turn == 0] {
+                    checkpoints.keep::<F>(nth(done, self.chunks, direction), state);
+                }
+            }
+            state = recurrence.end();
+            self.end_ticks(1u32);
+        }
+        checkpoints.keep::<F>(nth(self.chunks, self.chunks, direction), state);
+        if comptime![direction == Direction::Backward].runtime() && at == 0 {
+            state.blank.write(job.scratch.totals + sample.index as u64 * wide_bytes::<F>(), Space::Global);
+        }
+    }
+
+    /// In the tick before a chunk runs, it sets out that chunk's inputs and starts to fetch the next's.
+    fn carry<F: Real>(&self, job: &Job, sample: &Sample, place: &Place, #[comptime] direction: Direction) {
+        let (label_track, blank_track) =
+            (place.label_emissions::<F>(job, sample), place.blank_emissions::<F>(job, sample));
+        let (entry, exit) =
+            (place.seam::<F>(job, sample, direction, true), place.seam::<F>(job, sample, direction, false));
+        let (mut labels, mut blank) = (Wides::<F>::new(CHUNK), Wide::<F>::zero());
+        await_previous_kernel();
+        for next in 0..self.chunks + 3 {
+            // These wrap round at first, and so are out of range.
+            let (coming, finished) = (next - 1, next - 3);
+            if finished < self.chunks && exit.exists && place.lane < CHUNK as u32 {
+                let sent = self.desk::<F>(finished).outgoing + place.lane as u64 * wide_bytes::<F>();
+                let chunk = nth(finished, self.chunks - 1, direction);
+                Wide::<F>::read(sent, Space::Shared).write(exit.at(chunk), Space::Volatile);
+            }
+            let desk = self.desk::<F>(coming);
+            if coming < self.chunks {
+                place.deliver::<F>(blank, desk.blanks);
+                #[unroll]
+                for pair in 0..CHUNK / 2 {
+                    let step = comptime![2 * pair];
+                    let both = Pair::<F>::new(labels.get(step), labels.get(comptime![step + 1]));
+                    both.write(desk.labels_at::<F>(step), Space::Shared);
+                }
+            }
+            if next < self.chunks {
+                let chunk = nth(next, self.chunks - 1, direction);
+                blank = Wide::<F>::read(blank_track.at(chunk), Space::Global);
+                label_track.read_steps::<F>(chunk, &mut labels);
+            }
+            if coming < self.chunks && self.seat == 0 {
+                let mut incoming = Wide::<F>::pending();
+                while plane_any(incoming.is_pending()) {
+                    incoming = entry.crossing::<F>(nth(coming, self.chunks - 1, direction));
+                }
+                place.deliver::<F>(incoming, desk.incoming);
+            }
+            self.end_ticks(select(next == 0, self.seat, u32::cast_from(next < self.chunks + 2)));
+        }
+    }
 }
 
 /// The `n`th of `0..=last` that a direction meets.
 #[cube]
 fn nth(n: u32, last: u32, #[comptime] direction: Direction) -> u32 {
     if comptime![direction == Direction::Forward] { n } else { last - n }
-}
-
-#[cube]
-fn find_bad_label(job: &Job, sample: &Sample) {
-    // The complement of the first bad position, so that the maximum finds it.
-    let mut complement = 0u32;
-    for position in range_stepped(UNIT_POS_X % PLANE, sample.target_length, PLANE) {
-        let label = job.raw_label(sample, position) as u64;
-        if label >= job.sizes.classes || label == job.sizes.blank {
-            complement = complement.max(NO_POSITION - position);
-        }
-    }
-    let first = NO_POSITION - reduce_lanes::<u32>(complement, Combine::Max, PLANE);
-    if UNIT_POS_X == 0 {
-        store::<u32>(job.scratch.bad_positions + sample.index as u64 * 4, first, Space::Global);
-    }
-}
-
-/// Positions with the same label pool their posteriors at the first of them.
-#[cube]
-fn find_first_positions(job: &Job, sample: &Sample, tile: u32) {
-    let lane = UNIT_POS_X % PLANE;
-    let position = tile * PLANE + lane;
-    let class = job.class(sample, position);
-    let mut first = position;
-    for earlier in 0..tile + 1 {
-        let theirs = job.class(sample, earlier * PLANE + lane);
-        #[unroll]
-        for other in 0..PLANE {
-            let same = shuffle::<u32>(theirs, Lane::At, other) == class;
-            first = select(same, first.min(earlier * PLANE + other), first);
-        }
-    }
-    if position <= sample.labels {
-        store::<u32>(job.first_position_at(sample, position), first, Space::Global);
-    }
 }

@@ -2,7 +2,7 @@
 
 use crate::DType;
 use crate::ctc::range::{GREATEST_EMISSION_EXPONENT, ZERO_EXPONENT, split_log2_e};
-use crate::cuda::kernel::ptx::{Lane, Space, by_value, load, shuffle, store};
+use crate::cuda::kernel::ptx::{Space, load, store};
 use crate::cuda::kernel::real::{Real, constant, exp2, power_of_two};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -32,18 +32,9 @@ impl<F: Real> Wide<F> {
         Wide::<F>::new(F::new(1.0), constant::<F>(ZERO_EXPONENT))
     }
 
-    pub fn one() -> Wide<F> {
-        Wide::<F>::new(F::new(1.0), F::new(0.0))
-    }
-
-    /// The present value of a variable, which later assignments leave alone.
-    pub fn copied(self) -> Wide<F> {
-        Wide::<F>::new(by_value::<F>(self.mantissa), by_value::<F>(self.exponent))
-    }
-
     /// One if `condition` holds, else zero.
     pub fn indicator(condition: bool) -> Wide<F> {
-        Wide::<F>::choose(condition, Wide::<F>::one(), Wide::<F>::zero())
+        Wide::<F>::new(F::new(1.0), select(condition, F::new(0.0), constant::<F>(ZERO_EXPONENT)))
     }
 
     /// Marks memory that another plane has yet to write. No probability has either half.
@@ -74,22 +65,6 @@ impl<F: Real> Wide<F> {
         )
     }
 
-    /// A branch-free choice. CubeCL's `select` takes only primitives.
-    pub fn choose(condition: bool, then: Wide<F>, or_else: Wide<F>) -> Wide<F> {
-        Wide::<F>::new(
-            select(condition, then.mantissa, or_else.mantissa),
-            select(condition, then.exponent, or_else.exponent),
-        )
-    }
-
-    pub fn plus(self, other: Wide<F>) -> Wide<F> {
-        let scale = power_of_two::<F>(-(self.exponent - other.exponent).abs());
-        let self_leads = self.exponent >= other.exponent;
-        let large = select(self_leads, self.mantissa, other.mantissa);
-        let small = select(self_leads, other.mantissa, self.mantissa);
-        Wide::<F>::new(fma(small, scale, large), self.exponent.max(other.exponent))
-    }
-
     pub fn times(self, other: Wide<F>) -> Wide<F> {
         Wide::<F>::new(self.mantissa * other.mantissa, self.exponent + other.exponent)
     }
@@ -106,12 +81,6 @@ impl<F: Real> Wide<F> {
     /// The value as a plain float.
     pub fn value(self) -> F {
         self.mantissa * power_of_two::<F>(self.exponent)
-    }
-
-    /// The value that the next lane holds. The exponent goes first: its chain is the critical one.
-    pub fn in_neighbor(self, #[comptime] lane: Lane) -> Wide<F> {
-        let exponent = shuffle::<F>(self.exponent, lane, 1u32);
-        Wide::<F>::new(shuffle::<F>(self.mantissa, lane, 1u32), exponent)
     }
 
     pub fn read(address: u64, #[comptime] space: Space) -> Wide<F> {
@@ -166,6 +135,12 @@ impl<F: Real> Pair<F> {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    Mantissa,
+    Exponent,
+}
+
 /// [`Wide`]s in registers. Only unrolled loops may index them.
 #[derive(CubeType)]
 pub struct Wides<F: Real> {
@@ -186,5 +161,25 @@ impl<F: Real> Wides<F> {
     pub fn set(&mut self, #[comptime] index: usize, value: Wide<F>) {
         self.mantissas[index] = value.mantissa;
         self.exponents[index] = value.exponent;
+    }
+
+    pub fn half(&self, #[comptime] index: usize, #[comptime] half: Half) -> F {
+        if comptime![half == Half::Mantissa] { self.mantissas[index] } else { self.exponents[index] }
+    }
+
+    pub fn set_half(&mut self, #[comptime] index: usize, #[comptime] half: Half, value: F) {
+        if comptime![half == Half::Mantissa] {
+            self.mantissas[index] = value;
+        } else {
+            self.exponents[index] = value;
+        }
+    }
+
+    /// Copies the aligned two around `index` from shared memory.
+    pub fn read_two(&mut self, address: u64, #[comptime] index: usize) {
+        let even = comptime![index & !1];
+        let both = Pair::<F>::read(address, Space::Shared);
+        self.set(even, both.blank);
+        self.set(comptime![even + 1], both.label);
     }
 }

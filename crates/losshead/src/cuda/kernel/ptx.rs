@@ -127,6 +127,12 @@ pub fn fence_system() {
     gpu_asm!("fence.acq_rel.sys;");
 }
 
+/// A barrier for this many units, in whole planes, wherever in the code each of them is.
+#[cube]
+pub fn sync_units(units: u32) {
+    gpu_asm!("barrier.sync 1, {units};", units = in(_) by_value::<u32>(units));
+}
+
 /// Lets the next kernel start, if it was launched to start early, once every cube has got here.
 #[cube]
 pub fn admit_next_kernel() {

@@ -62,10 +62,9 @@ impl RowPlan {
         let plane = PLANE as usize;
         // A cube of 1024 has 64 registers for each unit.
         let most_items = 128 / dtype.math().size();
-        let switch: usize = std::env::var("LH_SWITCH").map_or(4096, |v| v.parse().unwrap());
         let items = match length {
             _ if length <= SHORT_ITEMS * plane => SHORT_ITEMS,
-            _ if length <= switch.max(512) => most_items / 2,
+            _ if length <= 4096 => most_items / 2,
             _ => most_items,
         };
         let team = match length.div_ceil(items) {
