@@ -205,13 +205,11 @@ impl Buffer {
     /// garbage, or with `LOSSHEAD_TEST_UNINITIALIZED` left for compute-sanitizer's initcheck to watch.
     pub fn workspace(gpu: Gpu, bytes: usize) -> Self {
         match gpu.filter(|_| std::env::var_os("LOSSHEAD_TEST_UNINITIALIZED").is_some()) {
-            // SAFETY: the host never reads it.
-            Some(stream) => Self {
-                dtype: DType::U8,
-                len: bytes + 1,
-                host: Vec::new(),
-                gpu: Some(unsafe { stream.alloc(bytes + 1) }.unwrap()),
-            },
+            Some(stream) => {
+                // SAFETY: the host never reads it.
+                let memory = unsafe { stream.alloc(bytes + 1) }.unwrap();
+                Self { dtype: DType::U8, len: bytes + 1, host: Vec::new(), gpu: Some(memory) }
+            }
             None => Self::new(gpu, DType::U8, std::iter::repeat_n(GARBAGE, bytes + 1)),
         }
     }

@@ -229,7 +229,7 @@ impl Job {
 impl Sample {
     /// Chunks that hold a frame. Frames that fill the last one emit a blank for certain.
     pub fn chunks(&self) -> u32 {
-        (self.frames + (CHUNK as u32 - 1)) / CHUNK as u32
+        self.frames.div_ceil(CHUNK as u32)
     }
 
     /// One fewer than the tiles.
