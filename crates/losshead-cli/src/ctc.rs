@@ -7,7 +7,7 @@ use crate::processor::{Processor, parse_device};
 use crate::vocabulary::Vocabulary;
 use anyhow::{Context, Result, bail, ensure};
 use losshead::ctc::{self, Batch, InputKind, Options};
-use losshead::{Device, Reduction, View};
+use losshead::{DType, Device, Reduction, View};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -119,6 +119,10 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     ensure!(
         loss.is_finite(),
         "the emissions give the transcript a probability of zero: a class that it needs is masked"
+    );
+    ensure!(
+        loss < ctc::MAX_F32_LOSS || elements.dtype == DType::F64,
+        "the loss is about {loss:.3e}, which is beyond the range of f32 arithmetic: use --dtype f64"
     );
     if let (Some(gradient), Some(path)) = (gradient, &arguments.gradient) {
         Array { shape: file_shape, elements: gradient.download()? }.write(path, "gradient")?;

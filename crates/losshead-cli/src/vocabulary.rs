@@ -37,7 +37,15 @@ impl Vocabulary {
         let delimiter = find(delimiter, &["|", " "])?;
         ensure!(delimiter != Some(blank), "the blank and the word delimiter are the same token");
         let letters = tokens.iter().filter(|&(_, &class)| class != blank && Some(class) != delimiter);
-        let letters = letters.filter_map(|(token, &class)| Some((token.parse().ok()?, class))).collect();
+        let is_special = |token: &str| token.chars().count() > 2 && (token.starts_with('<') || token.starts_with('['));
+        let spelling = letters.filter(|(token, _)| !is_special(token)).map(|(token, &class)| {
+            let letter = token.nfc().collect::<String>().parse::<char>();
+            letter.map(|letter| (letter, class)).map_err(|_| token)
+        });
+        if let Some(token) = spelling.clone().filter_map(Result::err).min() {
+            bail!("its token {token:?} is not one character: transcripts can be spelled only in characters");
+        }
+        let letters = spelling.flatten().collect();
         Ok(Self { letters, blank, delimiter, classes: tokens.values().max().map_or(0, |&last| last as usize + 1) })
     }
 
@@ -117,6 +125,14 @@ mod tests {
     fn what_the_vocabulary_has_is_kept() {
         assert_eq!(respelled("|aAcefé-,", "A-cafe\u{301}, CAFÉ").unwrap(), "A-café,|cAfé");
         assert_eq!(respelled("你好", "你 好。").unwrap(), "你好");
+    }
+
+    #[test]
+    fn word_pieces_are_refused() {
+        let tokens = ["<pad>", "<unk>", "T", "▁THE"].map(String::from).into_iter().zip(0..).collect();
+        assert!(
+            Vocabulary::new(&tokens, None, None).err().unwrap().to_string().contains("\"▁THE\" is not one character")
+        );
     }
 
     #[test]

@@ -58,12 +58,15 @@ impl Preference {
 pub enum Operation {
     /// [`crate::ctc`].
     Ctc = 1,
+    /// [`crate::multilabel_margin`].
+    MultilabelMargin,
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
             Self::Ctc => "ctc",
+            Self::MultilabelMargin => "multilabel_margin",
         })
     }
 }

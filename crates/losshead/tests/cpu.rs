@@ -3,12 +3,12 @@
 mod suite;
 
 use losshead::cpu::InstructionSet;
-use suite::{Case, Rig};
+use suite::{Rig, ctc::Case};
 
 suite::everywhere!(InstructionSet::available().map(Rig::cpu));
 suite::at_full_size!(InstructionSet::available().map(Rig::cpu));
-suite::tests!([Rig::cpu(InstructionSet::fastest())], [#[ignore = "needs 9 GB"]], large::{more_than_two_billion_elements});
-suite::tests!(InstructionSet::available().map(Rig::cpu), [#[ignore = "needs LOSSHEAD_VECTORS"]], large::{outside_vectors_agree});
+suite::tests!([Rig::cpu(InstructionSet::fastest())], [#[ignore = "needs 9 GB"]], ctc::large::{more_than_two_billion_elements});
+suite::tests!(InstructionSet::available().map(Rig::cpu), [#[ignore = "needs LOSSHEAD_VECTORS"]], ctc::large::{outside_vectors_agree});
 
 #[test]
 fn a_workspace_limit_costs_threads_and_not_bits() {

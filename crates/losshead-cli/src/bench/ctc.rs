@@ -1,12 +1,13 @@
 //! The CTC workloads.
 
-use super::timing::{self, microseconds};
-use super::{Arguments, Row};
+use super::loss::Workload;
+use super::timing::microseconds;
+use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::Processor;
 use anyhow::{Result, bail};
+use losshead::Device;
 use losshead::ctc::{Batch, Options, Plan, Problem, Targets};
-use losshead::{DType, Device, Preference};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -35,7 +36,7 @@ impl FromStr for Shape {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text.split(',').map(|size| size.trim().parse()).collect::<Result<Vec<_>, _>>()?[..] {
+        match parse_sizes(text)?[..] {
             [frames @ (1..), batch @ (1..), classes @ (2..), labels] => Ok(Self([frames, batch, classes, labels])),
             _ => bail!("expected four sizes, with at least one frame, one sample and two classes"),
         }
@@ -49,59 +50,43 @@ impl fmt::Display for Shape {
     }
 }
 
-pub fn measure(shape: Shape, arguments: &Arguments, preference: Preference, processor: &Processor) -> Result<Row> {
-    let (Shape([frames, batch, classes, labels]), dtype) = (shape, DType::from(arguments.dtype));
-    let (stream, targets) = (&processor.stream, Targets::Padded { width: labels });
-    let problem = Problem { dtype, frames, batch, classes, targets, options: Options::default() };
-    let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), preference));
-    let (plan, elements) = (plan?, frames * batch * classes);
-    let (mut workspace, mut loss) =
-        (processor.zeros(DType::U8, plan.workspace_size())?, processor.zeros(dtype.math(), 1)?);
-    let gradients: Result<Vec<_>> =
-        (0..timing::copies(2 * elements * dtype.size())).map(|_| processor.zeros(dtype, elements)).collect();
-    let mut gradients = gradients?;
+impl Benchmark for Shape {
+    fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
+        let (Self([frames, batch, classes, labels]), stream) = (*self, &processor.stream);
+        let (dtype, targets) = (arguments.dtype.into(), Targets::Padded { width: labels });
+        let problem = Problem { dtype, frames, batch, classes, targets, options: Options::default() };
+        let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
+        let plan = plan?;
 
-    let mut rng = SmallRng::seed_from_u64(0);
-    let logits = Elements::normal(dtype, elements, arguments.spread, &mut rng);
-    let inputs = gradients.iter().map(|_| processor.upload(&logits)).collect::<Result<Vec<_>>>()?;
-    let targets: Vec<_> = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
-    let shares: Vec<_> = (0..batch)
-        .map(|sample| if arguments.ragged && sample > 0 { rng.random_range(0.5..1.0) } else { 1.0 })
-        .collect();
-    let lengths =
-        |full: usize| Elements::new(&shares.iter().map(|share| (full as f64 * share) as i64).collect::<Vec<_>>());
-    let targets = processor.upload(&Elements::new(&targets))?;
-    let (input_lengths, target_lengths) = (processor.upload(&lengths(frames))?, processor.upload(&lengths(labels))?);
+        let mut rng = SmallRng::seed_from_u64(0);
+        let targets: Vec<_> = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
+        let shares = arguments.shares(batch, &mut rng);
+        let lengths =
+            |full: usize| Elements::new(&shares.iter().map(|share| (full as f64 * share) as i64).collect::<Vec<_>>());
+        let targets = processor.upload(&Elements::new(&targets))?;
+        let (input_lengths, target_lengths) =
+            (processor.upload(&lengths(frames))?, processor.upload(&lengths(labels))?);
 
-    let sizes = [frames, batch, classes];
-    let strides = if arguments.batch_major { [classes, frames * classes, 1] } else { [batch * classes, classes, 1] };
-    let mut run = |copy: usize| {
-        let tensors = Batch {
-            input: inputs[copy].view().strided(sizes, strides),
-            targets: targets.view().shaped([batch, labels]),
-            input_lengths: input_lengths.view(),
-            target_lengths: target_lengths.view(),
+        let workload = Workload {
+            name: self.to_string(),
+            sku: plan.sku(),
+            planning,
+            workspace_bytes: plan.workspace_size(),
+            elements: frames * batch * classes,
+            read: shares.iter().sum::<f64>() / batch as f64,
+            latency: if stream.device() == Device::Cpu { 0.0 } else { frames as f64 * FRAME_LATENCY },
         };
-        let gradient = gradients[copy].view_mut().strided(sizes, strides);
-        Ok(plan.fused(&tensors, None, loss.view_mut(), gradient, workspace.view_mut(), stream)?)
-    };
-    stream.check()?;
-    let (first, first_run) = microseconds(|| run(0).and_then(|()| Ok(stream.check()?)));
-    first?;
-    let times = timing::steady(processor, inputs.len(), &mut run)?;
-
-    // Padding is written but not read.
-    let moved = (1.0 + shares.iter().sum::<f64>() / batch as f64) / 2.0;
-    let memory = moved * timing::copy_time(processor, &inputs, &mut gradients)?;
-    let latency = if stream.device() == Device::Cpu { 0.0 } else { frames as f64 * FRAME_LATENCY };
-    Ok(Row {
-        workload: format!("{shape} {dtype}"),
-        sku: plan.sku().to_string(),
-        time: times.processor,
-        floor: memory.max(latency),
-        bound: if memory >= latency { "memory" } else { "latency" },
-        workspace_bytes: plan.workspace_size(),
-        first_call: planning + first_run,
-        host: times.host,
-    })
+        let sizes = [frames, batch, classes];
+        let strides =
+            if arguments.batch_major { [classes, frames * classes, 1] } else { [batch * classes, classes, 1] };
+        workload.measure(arguments, processor, |input, loss, gradient, workspace| {
+            let tensors = Batch {
+                input: input.strided(sizes, strides),
+                targets: targets.view().shaped([batch, labels]),
+                input_lengths: input_lengths.view(),
+                target_lengths: target_lengths.view(),
+            };
+            plan.fused(&tensors, None, loss, gradient.strided(sizes, strides), workspace, stream)
+        })
+    }
 }

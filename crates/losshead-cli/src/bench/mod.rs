@@ -3,6 +3,8 @@
 mod ctc;
 #[cfg(feature = "cuda")]
 mod gpu_timing;
+mod loss;
+mod margin;
 mod timing;
 
 use crate::elements::Float;
@@ -11,25 +13,35 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use losshead::cpu::InstructionSet;
 use losshead::{Device, Preference};
+use rand::Rng;
 use serde::Serialize;
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Time these operations at their standard sizes [default: all, unless sizes are given]
+    #[arg(value_enum)]
+    operations: Vec<Operation>,
     /// cpu, cuda or cuda:N [default: the GPU if there is one]
     #[arg(long, value_parser = parse_device)]
     device: Option<Device>,
-    /// Time CTC at this size, in place of the standard ones; may be repeated
+    /// Time CTC at this size; may be repeated
     #[arg(long, value_name = "FRAMES,BATCH,CLASSES,LABELS")]
     ctc: Vec<ctc::Shape>,
+    /// Time multilabel margin at this size; may be repeated
+    #[arg(long, value_name = "ROWS,CLASSES,LABELS")]
+    margin: Vec<margin::Shape>,
     /// The type of the input
     #[arg(long, value_enum, default_value = "f32")]
     dtype: Float,
     /// Give samples random lengths, from half of the full ones up
     #[arg(long)]
     ragged: bool,
-    /// Lay the input out as [batch, frames, classes]
+    /// Lay CTC's input out as [batch, frames, classes]
     #[arg(long)]
     batch_major: bool,
+    /// Make margin's targets as wide as their labels, not as the classes
+    #[arg(long)]
+    narrow: bool,
     /// The standard deviation of the logits
     #[arg(long, default_value_t = 1.0)]
     spread: f64,
@@ -39,6 +51,45 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Operation {
+    Ctc,
+    Margin,
+}
+
+/// An operation at one size.
+trait Benchmark: std::fmt::Display {
+    fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row>;
+}
+
+impl Arguments {
+    fn benchmarks(&self) -> Vec<&dyn Benchmark> {
+        fn listed<B: Benchmark>(shapes: &[B]) -> Vec<&dyn Benchmark> {
+            shapes.iter().map(|shape| shape as _).collect()
+        }
+        let given = [listed(&self.ctc), listed(&self.margin)].concat();
+        let takes_all = given.is_empty() && self.operations.is_empty();
+        let standard = [(Operation::Ctc, listed(&ctc::STANDARD)), (Operation::Margin, listed(&margin::STANDARD))];
+        let chosen = standard.into_iter().filter(|(operation, _)| takes_all || self.operations.contains(operation));
+        chosen.flat_map(|(_, shapes)| shapes).chain(given).collect()
+    }
+
+    fn preference(&self) -> Preference {
+        let mut preference = Preference::default();
+        preference.instruction_set = self.instructions;
+        preference
+    }
+
+    /// How much of the full lengths each sample has.
+    fn shares(&self, samples: usize, rng: &mut impl Rng) -> Vec<f64> {
+        (0..samples).map(|sample| if self.ragged && sample > 0 { rng.random_range(0.5..1.0) } else { 1.0 }).collect()
+    }
+}
+
+fn parse_sizes(text: &str) -> Result<Vec<usize>> {
+    Ok(text.split(',').map(|size| size.trim().parse()).collect::<Result<_, _>>()?)
 }
 
 fn parse_instructions(text: &str) -> Result<InstructionSet> {
@@ -72,18 +123,16 @@ struct Report {
 
 pub fn run(arguments: &Arguments) -> Result<String> {
     let processor = Processor::open(arguments.device)?;
-    let mut preference = Preference::default();
-    preference.instruction_set = arguments.instructions;
-    let shapes = if arguments.ctc.is_empty() { &ctc::STANDARD[..] } else { &arguments.ctc };
+    let shapes = arguments.benchmarks();
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(shapes.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
     let mut rows = Vec::new();
-    for shape in shapes {
+    for shape in &shapes {
         progress.set_message(shape.to_string());
         if progress.is_hidden() {
             eprintln!("{}/{} {shape}", rows.len() + 1, shapes.len());
         }
-        rows.push(ctc::measure(*shape, arguments, preference, &processor).with_context(|| shape.to_string())?);
+        rows.push(shape.measure(arguments, &processor).with_context(|| shape.to_string())?);
         progress.inc(1);
     }
     let report = Report { launch: timing::launch_cost(&processor)?, device: processor.name, rows };

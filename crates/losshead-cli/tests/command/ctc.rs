@@ -127,6 +127,7 @@ fn bad_emissions_are_named_and_leave_the_output_alone() {
         ("emissions.pt", whole, "must end in .npy or .safetensors"),
         ("integers.npy", npy(&[1, 32], npyz::Order::C, [0i32; 32]), "expected float16, float32 or float64"),
         ("nan.npy", npy(&[531, 32], npyz::Order::C, vec![f32::NAN; 531 * 32]), "hold NaN"),
+        ("huge.npy", npy(&[531, 32], npyz::Order::C, values.iter().map(|x| x * 1e7)), "use --dtype f64"),
         ("transposed.npy", reshaped(&[32, 531]), "531 classes"),
         ("batch.npy", reshaped(&[2, 200, 32]), "for one recording"),
         ("short.npy", reshaped(&[100, 32]), "but the emissions have 100"),

@@ -35,12 +35,14 @@ fn info_lists_each_part_or_says_what_to_install() {
 
 #[test]
 fn bench_reports_each_workload_beside_its_floor() {
-    let arguments =
-        ["bench", "--device", "cpu", "--ctc", "30,2,9,4", "--ctc", "5,1,3,0", "--ragged", "--dtype", "bf16"];
+    let arguments = [
+        "bench", "--device", "cpu", "--ctc", "30,2,9,4", "--ctc", "5,1,3,0", "--margin", "3,40,5", "--ragged",
+        "--dtype", "bf16",
+    ];
     let report = json(&arguments);
     let rows = report["rows"].as_array().unwrap();
     let workloads: Vec<_> = rows.iter().map(|row| row["workload"].as_str().unwrap()).collect();
-    assert_eq!(workloads, ["ctc T=30 B=2 C=9 L=4 bf16", "ctc T=5 B=1 C=3 L=0 bf16"]);
+    assert_eq!(workloads, ["ctc T=30 B=2 C=9 L=4 bf16", "ctc T=5 B=1 C=3 L=0 bf16", "margin N=3 C=40 P=5 bf16"]);
     assert!(rows.iter().all(|row| row["time"].as_f64() > Some(0.0) && row["floor"].as_f64() > Some(0.0)));
     assert!(losshead(&arguments).unwrap().contains(workloads[1]));
 }
@@ -48,5 +50,6 @@ fn bench_reports_each_workload_beside_its_floor() {
 #[test]
 fn bench_refuses_bad_sizes() {
     assert_fails(&["bench", "--ctc", "30,2,9"], "expected four sizes");
+    assert_fails(&["bench", "--margin", "3,4,5"], "no more labels than classes");
     assert_fails(&["bench", "--device", "cpu", "--ctc", "99999999,1,9,1"], "`frames`: got 99999999");
 }

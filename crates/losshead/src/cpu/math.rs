@@ -20,6 +20,10 @@ pub trait Real: SimdFloatElement + num_traits::Float + bytemuck::Pod + Send + Sy
 
     fn of(value: f64) -> Self;
     fn widened(self) -> f64;
+    /// A count below 2^31, rounded.
+    fn of_count(count: u32) -> Self;
+    /// The nearest whole number, for a value from 0 to 2^22.
+    fn small_whole(self) -> u32;
 }
 
 macro_rules! real {
@@ -37,6 +41,16 @@ macro_rules! real {
             #[inline(always)]
             fn widened(self) -> f64 {
                 self.into()
+            }
+
+            #[inline(always)]
+            fn of_count(count: u32) -> Self {
+                count as i32 as Self
+            }
+
+            #[inline(always)]
+            fn small_whole(self) -> u32 {
+                (self + 1.0 / Self::EPSILON).to_bits() as u32 & ((1 << 23) - 1)
             }
         }
     };

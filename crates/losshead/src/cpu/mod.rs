@@ -2,6 +2,7 @@
 
 pub(crate) mod math;
 pub(crate) mod row;
+pub(crate) mod samples;
 pub(crate) mod workers;
 
 use crate::{Error, Result};

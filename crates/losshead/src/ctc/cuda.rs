@@ -1,13 +1,14 @@
 //! Chooses the CUDA kernels, lays out their workspace and launches them.
 
+use super::Run;
 use super::kernels::{self, CHUNK, CtcKernel, Job, Scratch, Sizes};
-use super::plan::Run;
-use super::{Problem, Targets};
+use super::{InputKind, Problem, Targets};
 use crate::Result;
-use crate::cuda::kernel::memory::Strided;
 use crate::cuda::kernel::ptx::{PLANE, Space};
 use crate::cuda::kernel::row::RowPlan;
+use crate::cuda::kernel::team::REDUCTION_BYTES;
 use crate::cuda::{Function, Gpu, Launch, Queue};
+use crate::loss::{CudaEngine, Engine};
 use crate::workspace::{Region, Regions};
 
 /// The most shared memory that a block gets without asking.
@@ -101,7 +102,7 @@ impl Recipe {
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
         }
         Ok([
-            Launch::new(concatenated as usize, starts_units, starts_units / plane * size_of::<u64>())?,
+            Launch::new(concatenated as usize, starts_units, REDUCTION_BYTES)?,
             of_rows,
             Launch::new(
                 batch * cubes * (2 + usize::from(gradient)),
@@ -127,6 +128,8 @@ struct Layout {
     ticket: Region,
     totals: Region,
     bad_positions: Region,
+    tops: Region,
+    offsets: Region,
     emissions: Region,
     seams: Region,
     checkpoints: Region,
@@ -148,6 +151,13 @@ impl Layout {
             ticket: regions.add(&[size_of::<u32>()])?,
             totals: regions.add(&[batch, wide])?,
             bad_positions: regions.add(&[batch, size_of::<u32>()])?,
+            tops: regions.add(&[
+                usize::from(problem.options.input_kind == InputKind::Scores),
+                problem.frames,
+                batch,
+                float,
+            ])?,
+            offsets: regions.add(&[batch, size_of::<f64>()])?,
             emissions: regions.add(&[chunks, CHUNK, columns, wide])?,
             seams: regions.add(&[chunks, CHUNK, 2, recipe.labels / PLANE as usize, wide])?,
             forward_size: regions.size(),
@@ -165,6 +175,8 @@ impl Layout {
             ticket: address(self.ticket),
             totals: address(self.totals),
             bad_positions: address(self.bad_positions),
+            tops: address(self.tops),
+            offsets: address(self.offsets),
             emissions: address(self.emissions),
             seams: address(self.seams),
             checkpoints: address(self.checkpoints),
@@ -176,7 +188,6 @@ impl Layout {
 
 #[derive(Clone, Debug)]
 pub struct CudaPlan {
-    gpu: &'static Gpu,
     recipe: Recipe,
     layout: Layout,
     functions: [Function<CtcKernel>; 4],
@@ -184,67 +195,57 @@ pub struct CudaPlan {
     launches: [[Launch; 4]; 2],
 }
 
-impl CudaPlan {
-    pub fn new(problem: &Problem, ordinal: usize) -> Result<Self> {
-        let recipe = Recipe::new(problem);
-        let layout = Layout::new(problem, &recipe)?;
-        let launches = [recipe.launches(false)?, recipe.launches(true)?];
-        let gpu = Gpu::get(ordinal)?;
-        Ok(Self { gpu, functions: gpu.load(recipe.kernels())?, recipe, layout, launches })
-    }
-
-    pub fn workspace_size(&self, gradient: bool) -> usize {
+impl Engine for CudaPlan {
+    fn workspace_size(&self, gradient: bool) -> usize {
         if gradient { self.layout.size } else { self.layout.forward_size }
     }
 
-    /// The architecture and the variant.
-    pub fn describe(&self) -> (String, String) {
+    fn variant(&self) -> String {
         let Recipe { rows, sizes, sums, .. } = &self.recipe;
-        let streamed = if rows.variant.streamed { "-streamed" } else { "" };
         let columns = if sizes.by_class != 0 { "class" } else { "position" };
         let sums = if *sums == Space::Shared { "shared" } else { "global" };
-        let variant = format!("rows-{}x{}{streamed}.by-{columns}.{sums}-sums", rows.team, rows.variant.items);
-        (format!("sm_{}", self.gpu.architecture), variant)
+        format!("{rows}.by-{columns}.{sums}-sums")
+    }
+}
+
+impl CudaEngine<Problem> for CudaPlan {
+    fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
+        let recipe = Recipe::new(problem);
+        let layout = Layout::new(problem, &recipe)?;
+        let launches = [recipe.launches(false)?, recipe.launches(true)?];
+        Ok(Self { functions: gpu.load(recipe.kernels())?, recipe, layout, launches })
     }
 
-    /// # Safety
-    ///
-    /// `run` must be bound to `problem`, which this plan is for, and to the queue's device.
-    pub unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
+    unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
         let mut labels = run.labels;
         let targets_shape = match problem.targets {
             Targets::Padded { width } => [problem.batch, width],
             Targets::Concatenated { total, .. } => [total, 1],
         };
-        self.gpu.enter(|| {
-            let mut integers = [
-                ("targets", &mut labels.targets, targets_shape),
-                ("input_lengths", &mut labels.input_lengths, [problem.batch, 1]),
-                ("target_lengths", &mut labels.target_lengths, [problem.batch, 1]),
-            ];
-            // SAFETY: these are the bound shapes, and `uploads` has room for all three.
-            unsafe { queue.move_to_device(&mut integers, self.layout.uploads.within(run.workspace)) }?;
-            let optional = |tensor: Option<_>| tensor.map(Strided::from).unwrap_or_default();
-            let job = Job {
-                sizes: self.recipe.sizes,
-                scratch: self.layout.scratch(run.workspace),
-                teams: self.recipe.rows.teams(run.input, run.gradient),
-                status: queue.status(),
-                input: run.input.into(),
-                targets: labels.targets.into(),
-                input_lengths: labels.input_lengths.into(),
-                target_lengths: labels.target_lengths.into(),
-                upstream: optional(run.upstream),
-                loss: optional(run.loss),
-                gradient: optional(run.gradient),
-            };
-            let launches = self.launches[usize::from(job.gradient.address != 0)];
-            // SAFETY: the tensors are bound to these sizes, and the kernels check what they hold.
-            self.functions
-                .into_iter()
-                .zip(launches)
-                .try_for_each(|(function, size)| unsafe { queue.launch(function, size, &job) })
-        })
+        let mut integers = [
+            ("targets", &mut labels.targets, targets_shape),
+            ("input_lengths", &mut labels.input_lengths, [problem.batch, 1]),
+            ("target_lengths", &mut labels.target_lengths, [problem.batch, 1]),
+        ];
+        // SAFETY: these are the bound shapes, and `uploads` has room for all three.
+        unsafe { queue.move_to_device(&mut integers, self.layout.uploads.within(run.workspace)) }?;
+        let job = Job {
+            sizes: self.recipe.sizes,
+            scratch: self.layout.scratch(run.workspace),
+            teams: self.recipe.rows.teams(run.input, run.gradient),
+            status: queue.status(),
+            input: run.input.into(),
+            targets: labels.targets.into(),
+            input_lengths: labels.input_lengths.into(),
+            target_lengths: labels.target_lengths.into(),
+            upstream: run.upstream.into(),
+            loss: run.loss.into(),
+            gradient: run.gradient.into(),
+        };
+        let launches = self.launches[usize::from(job.gradient.address != 0)];
+        // SAFETY: the tensors are bound to these sizes, and the kernels check what they hold.
+        let launch = |(function, size)| unsafe { queue.launch(function, size, &job) };
+        self.functions.into_iter().zip(launches).try_for_each(launch)
     }
 }
 
@@ -253,8 +254,7 @@ mod tests {
     use super::*;
     use crate::DType;
     use crate::ctc::Options;
-    use crate::cuda::{compile, nvrtc::nvrtc};
-    use rayon::prelude::*;
+    use crate::cuda::compile;
     use std::collections::HashSet;
 
     fn problem(dtype: DType, [frames, batch, classes, width]: [usize; 4]) -> Problem {
@@ -279,30 +279,6 @@ mod tests {
         }
         // Starts, two sweeps, and for each type four kinds of rows and two of posteriors.
         assert_eq!(kernels.len(), 3 + 4 * 6);
-        kernels.into_par_iter().for_each(|kernel| {
-            for architecture in [75, 80, 86, 89, 90, 100, 120] {
-                if let Some(folder) = std::env::var_os("LH_DUMP") {
-                    if architecture != 90 || !format!("{kernel:?}").contains("F32") {
-                        continue;
-                    }
-                    let source = compile::source(kernel, architecture).unwrap();
-                    let name = format!(
-                        "{}/{}",
-                        folder.to_string_lossy(),
-                        format!("{kernel:?}").replace(|c: char| !c.is_alphanumeric(), "")
-                    );
-                    std::fs::write(format!("{name}.cu"), &source).unwrap();
-                    std::fs::write(format!("{name}.cubin"), nvrtc().unwrap().compile(&source, architecture).unwrap())
-                        .unwrap();
-                    continue;
-                }
-                let source = compile::source(kernel, architecture).unwrap();
-                let cubin = nvrtc()
-                    .unwrap()
-                    .compile(&source, architecture)
-                    .unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
-                assert!(cubin.starts_with(b"\x7fELF"), "{kernel:?} on sm_{architecture}");
-            }
-        });
+        compile::tests::assert_compile(kernels);
     }
 }

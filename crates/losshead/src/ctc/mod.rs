@@ -42,14 +42,16 @@ mod cuda;
 #[cfg(feature = "cuda")]
 mod kernels;
 mod labels;
-mod plan;
 mod problem;
 mod range;
 
-pub use plan::Plan;
-pub use problem::{InputKind, MAX_BATCH, MAX_COUNT, MAX_FRAMES, Options, Problem, Targets};
+pub use problem::{InputKind, MAX_BATCH, MAX_COUNT, MAX_F32_LOSS, MAX_FRAMES, Options, Problem, Targets};
 
-use crate::{Preference, Result, Stream, View, ViewMut};
+use crate::{LossPlan, Result, Stream, View, ViewMut};
+
+/// A CTC [`Problem`] made ready for one device. Its forward run stores no lattice.
+pub type Plan = LossPlan<Problem>;
+type Run = crate::loss::Run<Problem>;
 
 /// The tensors that a run reads. The [module's table](self) has their shapes.
 #[derive(Clone, Copy, Debug)]
@@ -64,18 +66,12 @@ pub struct Batch<'a> {
     pub target_lengths: View<'a>,
 }
 
-fn plan_for(batch: &Batch, options: Options, stream: &Stream) -> Result<Plan> {
-    Plan::new(Problem::of(batch, options)?, stream.device(), Preference::default())
-}
-
 /// Computes the loss, with a plan and a workspace of its own.
 pub fn loss(batch: &Batch, options: Options, loss: ViewMut, stream: &Stream) -> Result {
-    let plan = plan_for(batch, options, stream)?;
-    stream.with_workspace(plan.forward_workspace_size(), |workspace| plan.forward(batch, loss, workspace, stream))
+    Plan::once(Problem::of(batch, options)?, batch, loss, None, stream)
 }
 
 /// Computes the loss and the gradient of its sum, with a plan and a workspace of its own.
 pub fn loss_and_gradient(batch: &Batch, options: Options, loss: ViewMut, gradient: ViewMut, stream: &Stream) -> Result {
-    let plan = plan_for(batch, options, stream)?;
-    stream.with_workspace(plan.workspace_size(), |workspace| plan.fused(batch, None, loss, gradient, workspace, stream))
+    Plan::once(Problem::of(batch, options)?, batch, loss, Some(gradient), stream)
 }

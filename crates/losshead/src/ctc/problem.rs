@@ -1,8 +1,11 @@
 //! What a CTC call computes.
 
 use super::Batch;
+use super::labels::Labels;
+use crate::loss::Definition;
 use crate::plan::check_limit;
-use crate::{DType, Error, Reduction, Result};
+use crate::tensor::Wanted;
+use crate::{DType, Error, Loss, Operation, Reduction, Result, Stream, View};
 
 /// The most frames in a problem.
 pub const MAX_FRAMES: usize = 1 << 24;
@@ -10,6 +13,11 @@ pub const MAX_FRAMES: usize = 1 << 24;
 pub const MAX_BATCH: usize = 1 << 24;
 /// The most classes, the most labels in a batch, and the most frames times samples.
 pub const MAX_COUNT: usize = 1 << 30;
+
+/// The greatest loss for which f32 arithmetic gives a gradient. Beyond it a target counts as
+/// masked: its loss is approximate and its gradient zero. For scores, the loss meant is the one
+/// with each frame's greatest score taken as 0. In f64 the limit is 5e15.
+pub const MAX_F32_LOSS: f64 = 1e7;
 
 /// What the input holds, which also decides what the gradient is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -100,7 +108,32 @@ impl Problem {
         Ok(Self { dtype: batch.input.dtype(), frames, batch: samples, classes, targets, options })
     }
 
-    pub(super) fn check(&self) -> Result {
+    /// Entries in the targets, padding included.
+    pub(super) fn stored_labels(&self) -> usize {
+        match self.targets {
+            Targets::Padded { width } => width.saturating_mul(self.batch.max(1)),
+            Targets::Concatenated { total, .. } => total,
+        }
+    }
+
+    /// The most labels in one lattice. A target longer than its input has no path, and gets none.
+    pub(super) fn lattice_labels(&self) -> usize {
+        self.targets.longest().min(self.frames)
+    }
+}
+
+impl Loss for Problem {
+    type Batch<'a> = Batch<'a>;
+}
+
+impl Definition for Problem {
+    const OPERATION: Operation = Operation::Ctc;
+    type Labels = Labels;
+    type Cpu = super::cpu::CpuPlan;
+    #[cfg(feature = "cuda")]
+    type Cuda = super::cuda::CudaPlan;
+
+    fn check(&self) -> Result {
         self.dtype.check("input", DType::FLOATS)?;
         check_limit("frames", self.frames, MAX_FRAMES)?;
         check_limit("batch", self.batch, MAX_BATCH)?;
@@ -114,16 +147,40 @@ impl Problem {
         Ok(())
     }
 
-    /// Entries in the targets, padding included.
-    pub(super) fn stored_labels(&self) -> usize {
-        match self.targets {
-            Targets::Padded { width } => width.saturating_mul(self.batch.max(1)),
-            Targets::Concatenated { total, .. } => total,
-        }
+    fn dtype(&self) -> DType {
+        self.dtype
     }
 
-    /// The most labels in one lattice. A target longer than its input has no path, and gets none.
-    pub(super) fn lattice_labels(&self) -> usize {
-        self.targets.longest().min(self.frames)
+    fn input_shape(&self) -> impl AsRef<[usize]> {
+        [self.frames, self.batch, self.classes]
+    }
+
+    fn samples(&self) -> usize {
+        self.batch
+    }
+
+    fn reduction(&self) -> Reduction {
+        self.options.reduction
+    }
+
+    fn input<'a>(batch: &Self::Batch<'a>) -> View<'a> {
+        batch.input
+    }
+
+    fn with_labels(&self, batch: &Batch, stream: &Stream, run: impl FnOnce(Labels) -> Result) -> Result {
+        let targets_shape: &[usize] = match self.targets {
+            Targets::Padded { width } => &[self.batch, width],
+            Targets::Concatenated { total, .. } => &[total],
+        };
+        let targets = batch.targets.bind(Wanted::integers("targets", targets_shape), stream)?;
+        let input_lengths = batch.input_lengths.bind(Wanted::integers("input_lengths", &[self.batch]), stream)?;
+        let target_lengths = batch.target_lengths.bind(Wanted::integers("target_lengths", &[self.batch]), stream)?;
+        let labels = Labels {
+            targets: targets.tensor,
+            input_lengths: input_lengths.tensor,
+            target_lengths: target_lengths.tensor,
+        };
+        labels.check(self)?;
+        run(labels)
     }
 }

@@ -61,6 +61,7 @@ functions!(Api {
     cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuFuncSetAttribute(Handle, c_int, c_int);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamIsCapturing(Handle, *mut c_int);

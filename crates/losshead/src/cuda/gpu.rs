@@ -62,6 +62,8 @@ pub struct Function<K> {
 pub struct Gpu {
     pub ordinal: usize,
     pub architecture: u32,
+    /// The most shared memory that a block can have, in bytes.
+    pub shared_limit: usize,
     pub(super) driver: &'static Driver,
     pub(super) context: Handle,
     pub(super) records: Records,
@@ -106,12 +108,17 @@ impl Gpu {
                 "{name} is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} or later"
             )));
         }
-        let mut context = Handle::default();
-        // SAFETY: the pointer is to a live handle.
-        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        const SHARED_MEMORY_ON_REQUEST: c_int = 97;
+        let (mut context, mut shared_limit) = (Handle::default(), 0);
+        // SAFETY: the pointers are to live values.
+        unsafe {
+            call!(driver, cuDeviceGetAttribute(&mut shared_limit, SHARED_MEMORY_ON_REQUEST, device))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
         Ok(Self {
             ordinal,
             architecture,
+            shared_limit: shared_limit as usize,
             driver,
             context,
             records: Records::default(),
@@ -170,12 +177,14 @@ impl Gpu {
     }
 
     fn insert<K: Kernel>(&self, kernel: K, cubin: &[u8]) -> Result {
+        const MAX_DYNAMIC_SHARED_BYTES: c_int = 8;
         let name = CString::new(kernel.name()).expect("names have no NUL");
         let (mut module, mut handle) = (Handle::default(), Handle::default());
         // SAFETY: the image is NVRTC's, checksummed if it came from disk.
         let load = || unsafe {
             call!(self.driver, cuModuleLoadData(&mut module, cubin.as_ptr().cast()))?;
-            call!(self.driver, cuModuleGetFunction(&mut handle, module, name.as_ptr()))
+            call!(self.driver, cuModuleGetFunction(&mut handle, module, name.as_ptr()))?;
+            call!(self.driver, cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_BYTES, self.shared_limit as c_int))
         };
         self.enter(|| self.driver.outside_capture(load))?;
         let mut functions = self.functions.write().unwrap_or_else(PoisonError::into_inner);

@@ -9,7 +9,7 @@ use crate::{DType, Device, Error, Result, Stream};
 pub struct Wanted<'a> {
     pub name: &'static str,
     pub dtypes: &'a [DType],
-    /// `[]` is also met by `[1]`.
+    /// A view may lack leading dimensions of size 1, and `[]` is also met by `[1]`.
     pub shape: &'a [usize],
     /// Whether host memory will do when the stream is a GPU's.
     pub may_be_on_host: bool,
@@ -42,6 +42,12 @@ impl Tensor {
     pub fn address_of(&self, index: [usize; MAX_RANK]) -> usize {
         let offset: usize = index.iter().zip(self.strides).map(|(at, stride)| at * stride).sum();
         self.address + offset * self.dtype.size()
+    }
+
+    /// The same elements with `count` more dimensions, of size 1, in front. There must be room.
+    pub fn with_leading_axes(mut self, count: usize) -> Self {
+        self.strides.rotate_right(count);
+        self
     }
 
     /// Points at an element of a host tensor with at most one dimension.
@@ -82,7 +88,8 @@ impl Header {
         let Wanted { name, .. } = wanted;
         self.dtype.check(name, wanted.dtypes)?;
         let shape = self.layout.shape();
-        if shape != wanted.shape && !(wanted.shape.is_empty() && shape == [1]) {
+        let fits = wanted.shape.strip_suffix(shape).is_some_and(|leading| leading.iter().all(|&size| size == 1));
+        if !(fits || (wanted.shape.is_empty() && shape == [1])) {
             let expected = match wanted.shape {
                 [] => "a single element".to_owned(),
                 other => format!("shape {other:?}"),
@@ -102,15 +109,16 @@ impl Header {
         Ok(())
     }
 
-    fn at<'a>(&self, name: &'static str, (address, guard): (usize, Guard<'a>)) -> Result<Bound<'a>> {
+    fn at<'a>(&self, wanted: Wanted, (address, guard): (usize, Guard<'a>)) -> Result<Bound<'a>> {
         let size = self.dtype.size();
         if self.layout.span() > 0 && (address == 0 || address & (size - 1) != 0) {
             let expected = format!("a non-zero multiple of {size}");
-            return Err(Error::invalid(name, format_args!("address {address:#x}"), expected));
+            return Err(Error::invalid(wanted.name, format_args!("address {address:#x}"), expected));
         }
         let on_host = self.device == Device::Cpu;
         let tensor = Tensor { address, dtype: self.dtype, on_host, strides: self.layout.strides };
-        Ok(Bound { tensor, _guard: guard })
+        let missing = wanted.shape.len().saturating_sub(self.layout.shape().len());
+        Ok(Bound { tensor: tensor.with_leading_axes(missing), _guard: guard })
     }
 }
 
@@ -125,7 +133,7 @@ impl<'a> View<'a> {
             #[cfg(feature = "cudarc")]
             Source::Cudarc(buffer) => buffer.acquire(stream.cudarc(wanted.name)?),
         };
-        self.header.at(wanted.name, place)
+        self.header.at(wanted, place)
     }
 }
 
@@ -146,7 +154,7 @@ impl<'a> ViewMut<'a> {
             #[cfg(feature = "cudarc")]
             Sink::Cudarc(buffer) => buffer.acquire(stream.cudarc(wanted.name)?),
         };
-        self.header.at(wanted.name, place)
+        self.header.at(wanted, place)
     }
 
     /// Binds the first `bytes` bytes as a workspace.

@@ -15,13 +15,13 @@ namespace {
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, CAPTURE_UNSUPPORTED = 900 };
 
 // The second is a Turing card, which takes other paths through the kernels.
-struct Context { int device, major, minor; } contexts[] = {{0, 9, 0}, {1, 7, 5}};
+struct Context { int device, major, minor, shared_limit; } contexts[] = {{0, 9, 0, 227 << 10}, {1, 7, 5, 64 << 10}};
 thread_local std::vector<Context*> stack{nullptr};
 
 using Graph = std::vector<std::function<void()>>;
 struct Stream { Context* context; Graph* capture; };
 struct Launch { unsigned grid[3], block[3], shared_bytes; Stream* stream; };
-struct Module { Context* context; void* library; };
+struct Module { Context* context; void* library; unsigned shared_limit = 48 << 10; };
 
 bool is_captured(Stream* stream) { return stream && stream->capture; }
 Context* context_of(Stream* stream) { return stream ? stream->context : stack.back(); }
@@ -51,7 +51,8 @@ int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < 
 int cuDeviceGetName(char* name, int size, int device) { return snprintf(name, size, "Emulator %d", device), OK; }
 int cuDeviceTotalMem_v2(size_t* bytes) { return *bytes = size_t(4) << 30, OK; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
-  return *value = attribute == 75 ? contexts[device].major : attribute == 76 ? contexts[device].minor : 1, OK;
+  auto [_, major, minor, shared_limit] = contexts[device];
+  return *value = attribute == 75 ? major : attribute == 76 ? minor : attribute == 97 ? shared_limit : 1, OK;
 }
 
 int cuDevicePrimaryCtxRetain(Context** context, int device) { return *context = &contexts[device], OK; }
@@ -72,11 +73,15 @@ int cuModuleLoadData(Module** module, const size_t* image) {
 int cuModuleGetFunction(Module** function, Module* module, const char* name) {
   return *function = module, dlsym(module->library, name) ? OK : INVALID_VALUE;
 }
+int cuFuncSetAttribute(Module* function, int, int bytes) {
+  return function->shared_limit = bytes, bytes <= function->context->shared_limit ? OK : INVALID_VALUE;
+}
 int cuLaunchKernelEx(const Launch* launch, Module* function, char** parameters) {
   unsigned blocks = launch->grid[0], threads = launch->block[0], shared_bytes = launch->shared_bytes;
   auto constant = [&](const char* name) { return *(const unsigned*)dlsym(function->library, name); };
   if (function->context != stack.back()) return INVALID_CONTEXT;
-  if (!blocks || !threads || threads > constant("max_threads") || shared_bytes > 48 << 10) return INVALID_VALUE;
+  if (!blocks || !threads || threads > constant("max_threads") || shared_bytes > function->shared_limit)
+    return INVALID_VALUE;
   std::vector<char> arguments(parameters[0], parameters[0] + constant("argument_bytes"));
   auto entry = (void (*)(const void*))dlsym(function->library, "entry");
   return enqueue(launch->stream, [=] { machine::run(entry, arguments.data(), function->context->device, blocks, threads, shared_bytes); });

@@ -28,7 +28,7 @@ std::map<unsigned long long, Allocation> allocations;
 Allocation last_used;
 
 struct { void (*kernel)(const void*); const void* arguments; int device; unsigned threads, shared_bytes; } grid;
-alignas(16) char shared_memory[48 << 10];
+alignas(16) char shared_memory[227 << 10];
 jmp_buf scheduler, fibers[MAX_THREADS];
 bool finished[MAX_THREADS], progressed;
 unsigned polls;

@@ -73,8 +73,9 @@ suite::on_cuda!([gpu(0)]);
 #[test]
 fn a_second_and_older_gpu_works_whichever_context_is_current() {
     let (second, first) = (gpu(1), gpu(0));
-    let case = suite::Case::random(1, [20, 3, 9], 5).with_dtype(losshead::DType::Bf16);
+    let case = suite::ctc::Case::random(1, [20, 3, 9], 5).with_dtype(losshead::DType::Bf16);
     assert_eq!(second.plan(&case).sku().architecture, "sm_75");
-    suite::assert_matches(&second, &case);
-    suite::cuda::devices_do_not_mix(&first, &second);
+    suite::ctc::assert_matches(&second, &case);
+    suite::margin::random::margin_with_any_number_of_labels_matches_the_reference(&second);
+    suite::ctc::cuda::devices_do_not_mix(&first, &second);
 }

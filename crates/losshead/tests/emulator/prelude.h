@@ -24,6 +24,7 @@ inline void __syncthreads() { machine::sync_block(); }
 inline void __syncwarp() { machine::exchange(0); }
 inline unsigned __activemask() { return ~0u; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
 inline bool __any_sync(unsigned, bool mine) {
   const unsigned* votes = machine::exchange(mine);
@@ -50,6 +51,8 @@ template <class T> void red_shared_add(Address at, T x) { *(T*)machine::shared(a
 inline void atom_global_add(Address at, unsigned x, unsigned& old) { ld_global(at, old), red_global_add(at, x); }
 char losshead_shared[1];
 inline void mov(unsigned& shared_memory) { shared_memory = machine::SHARED_BASE; }
+inline void atom_global_or(Address at, unsigned x, unsigned& old) { ld_global(at, old), st_global(at, old | x); }
+inline void atom_shared_or(Address at, unsigned x, unsigned& old) { ld_shared(at, old), st_shared(at, old | x); }
 inline void barrier_sync(unsigned threads) { machine::sync_some(threads); }
 inline void fence_acq_rel_sys() {}
 inline void griddepcontrol_launch_dependents() {}

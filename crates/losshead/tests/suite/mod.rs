@@ -3,28 +3,25 @@
 // Each test binary uses a part of the suite.
 #![allow(dead_code, unused_macros, unused_imports)]
 
-mod case;
-pub mod cuda;
-pub mod errors;
-pub mod known;
-pub mod large;
-pub mod random;
-mod reference;
+mod buffer;
+mod checks;
+pub mod ctc;
+pub mod margin;
 mod rig;
-pub mod special;
 
-pub use case::{Case, Order, Storage, assert_close, assert_matches};
-pub use rig::{Buffer, Loaded, Outputs, Rig};
+pub use buffer::{Buffer, Order};
+pub use checks::*;
+pub use rig::{Rig, capture};
 
 macro_rules! tests {
-    ($rigs:expr, $attributes:tt, $($module:ident::{$($name:ident),* $(,)?})*) => {
-        $($(suite::tests!(@one $rigs, $attributes, $module, $name);)*)*
+    ($rigs:expr, $attributes:tt, $($operation:ident::$module:ident::{$($name:ident),* $(,)?})*) => {
+        $($(suite::tests!(@one $rigs, $attributes, $operation, $module, $name);)*)*
     };
-    (@one $rigs:expr, [$(#[$attribute:meta])*], $module:ident, $name:ident) => {
+    (@one $rigs:expr, [$(#[$attribute:meta])*], $operation:ident, $module:ident, $name:ident) => {
         #[test]
         $(#[$attribute])*
         fn $name() {
-            $rigs.into_iter().for_each(|rig| suite::$module::$name(&rig));
+            $rigs.into_iter().for_each(|rig| suite::$operation::$module::$name(&rig));
         }
     };
 }
@@ -33,7 +30,7 @@ macro_rules! tests {
 macro_rules! everywhere {
     ($rigs:expr $(, #[$attribute:meta])*) => {
         suite::tests!($rigs, [$(#[$attribute])*],
-            known::{
+            ctc::known::{
                 an_empty_target_is_all_blanks,
                 repeated_labels_need_a_blank_between_them,
                 zero_infinity_silences_only_the_sample_without_a_path,
@@ -46,27 +43,48 @@ macro_rules! everywhere {
                 each_input_kind_has_its_own_gradient,
                 half_precision_losses_come_back_in_f32,
             }
-            random::{
+            ctc::random::{
                 small_problems_match_the_reference,
                 every_width_of_row_matches_the_reference,
                 every_length_of_target_matches_the_reference,
                 forward_backward_fused_and_easy_calls_give_the_same_bits,
             }
-            special::{
+            ctc::special::{
                 empty_dimensions_give_zeros,
                 masks_outside_the_target_change_nothing,
                 masks_inside_the_target_give_no_nan,
                 nan_and_infinity_poison_one_sample,
                 a_loss_from_logits_is_never_negative,
                 a_common_offset_costs_no_precision,
+                a_very_unlikely_target_keeps_its_gradient,
                 upstream_is_applied_before_rounding,
             }
-            errors::{
+            ctc::errors::{
                 bad_labels_and_lengths_are_named,
                 mismatched_views_are_named,
                 sizes_past_the_limits_are_refused,
                 a_workspace_limit_is_kept_or_refused,
                 a_plan_describes_itself,
+            }
+            margin::known::{
+                margin_ignores_entries_after_the_first_minus_one,
+                margin_takes_one_unbatched_row,
+                margin_of_an_empty_batch_is_zero,
+                margin_counts_a_repeated_label_each_time,
+                margin_is_zero_with_no_labels_or_all_of_them,
+                margin_has_no_gradient_at_the_hinge,
+                margin_masks_work,
+                margin_poison_spoils_one_row,
+                margin_names_the_first_bad_label,
+                margin_names_bad_arguments,
+            }
+            margin::random::{
+                margin_of_small_problems_matches_the_reference,
+                margin_at_every_width_of_row_matches_the_reference,
+                margin_with_any_number_of_labels_matches_the_reference,
+                margin_keeps_its_precision_at_an_offset_and_near_zero,
+                margin_of_many_rows_matches_the_reference,
+                margin_gives_the_same_bits_from_every_call,
             }
         );
     };
@@ -76,11 +94,12 @@ macro_rules! everywhere {
 macro_rules! at_full_size {
     ($rigs:expr $(, #[$attribute:meta])*) => {
         suite::tests!($rigs, [$(#[$attribute])*],
-            large::{
+            ctc::large::{
                 four_thousand_frames_are_exact,
                 five_thousand_labels_on_twenty_thousand_frames_are_exact,
                 runs_repeat_bit_for_bit_from_many_threads,
             }
+            margin::random::{margin_of_thousands_of_labels_is_exact_and_repeats}
         );
     };
 }
@@ -88,13 +107,15 @@ macro_rules! at_full_size {
 macro_rules! on_cuda {
     ($rigs:expr $(, #[$attribute:meta])*) => {
         suite::tests!($rigs, [$(#[$attribute])*],
-            cuda::{
+            ctc::cuda::{
                 a_bad_sample_on_the_device_spares_the_others,
+                a_bad_sample_among_concatenated_targets_spares_the_others,
                 a_graph_replays_with_new_lengths,
                 host_labels_are_refused_under_capture,
                 cudarc_buffers_work_and_host_inputs_do_not,
                 a_workspace_too_large_for_the_gpu_is_an_error,
             }
+            margin::known::{margin_spares_the_other_rows_of_a_bad_one_in_a_graph}
         );
     };
 }

@@ -4,7 +4,7 @@ use super::wide::Wide;
 use crate::cpu::math::{Real, Vector};
 use crate::cpu::row::{Row, exponentiate, maximum};
 use crate::ctc::InputKind;
-use crate::ctc::plan::Run;
+use crate::ctc::Run;
 use fearless_simd::Simd;
 use fearless_simd::prelude::*;
 use std::ops::Range;
@@ -47,8 +47,8 @@ pub struct Rows<'a, F> {
 }
 
 impl<F: Real> Rows<'_, F> {
-    /// Stores one frame's emissions, and returns what they have to be divided by: NaN if the frame
-    /// has a NaN or +infinity. Classes without a column get their gradient here.
+    /// Stores one frame's emissions, and returns what they have to be divided by (for scores, its
+    /// logarithm): NaN if the frame has a NaN or +infinity. Classes without a column get their gradient here.
     ///
     /// # Safety
     ///
@@ -62,21 +62,17 @@ impl<F: Real> Rows<'_, F> {
         buffer: &mut [F],
     ) -> f64 {
         let input = Row::of(&self.run.input, frame, self.sample);
-        let normalizes = self.input_kind == InputKind::Logits;
         let (row, gathered) = buffer.split_at_mut(self.classes.next_multiple_of(V::LEN));
         let gradient = match self.columns {
             Columns::All(_) => None,
             Columns::Only(_) => self.run.gradient.as_ref().map(|gradient| Row::of(gradient, frame, self.sample)),
         };
-        let scans = normalizes || (gradient.is_some() && self.input_kind == InputKind::LogProbs);
         let masked = V::of(simd, f64::NEG_INFINITY);
         masked.store(row, row.len() / V::LEN - 1);
-        if scans || matches!(self.columns, Columns::All(_)) {
-            // SAFETY: the row has `classes` elements.
-            unsafe { input.read(&mut row[..self.classes]) };
-        }
-        let row_top = if scans { maximum::<S, V>(simd, row) } else { F::of(0.0) };
-        let top = if normalizes { row_top } else { F::of(0.0) };
+        // SAFETY: the row has `classes` elements.
+        unsafe { input.read(&mut row[..self.classes]) };
+        let row_top = maximum::<S, V>(simd, row);
+        let top = if self.input_kind == InputKind::LogProbs { F::of(0.0) } else { row_top };
 
         let vectors = emissions.len() / (2 * V::LEN);
         let inputs = match self.columns {
@@ -98,12 +94,15 @@ impl<F: Real> Rows<'_, F> {
         }
 
         let sum = match self.columns {
-            _ if !scans => 1.0,
             Columns::All(_) if vectors <= 8 => of_columns.reduce_sum().widened(),
             _ => exponentiate::<S, V>(simd, row, row_top),
         };
         // The sum is at least one, unless every class is masked and any divisor will do.
-        let divisor = if normalizes { sum.max(1.0) } else { 1.0 };
+        let divisor = match self.input_kind {
+            InputKind::Logits => sum.max(1.0),
+            InputKind::LogProbs => 1.0,
+            InputKind::Scores => -top.widened(),
+        };
         if let Some(gradient) = gradient {
             let factor = match self.input_kind {
                 InputKind::Logits => F::of(self.scale.widened() / divisor),

@@ -6,8 +6,8 @@ use super::scratch::Scratch;
 use super::wide::Wide;
 use crate::cpu::math::{Real, Vector};
 use crate::cpu::workers::side_by_side;
+use crate::ctc::Run;
 use crate::ctc::labels::Target;
-use crate::ctc::plan::Run;
 use crate::ctc::range::{LEAST_EXPONENT, exact_exponent_limit};
 use crate::ctc::{InputKind, Problem};
 use fearless_simd::Simd;
@@ -47,7 +47,8 @@ impl<F: Real> Sample<'_, F> {
         let (emissions, divisors) = (&mut scratch.emissions[..(frames + 1) * pitch], &mut scratch.divisors[..frames]);
         // SAFETY: these are the sample's frames.
         unsafe { emit_all::<S, V>(simd, &rows, emissions, pitch, divisors, scratch.buffers, scratch.buffer_length) };
-        let log_divisor = log_product(divisors);
+        let log_divisor =
+            if options.input_kind == InputKind::Scores { divisors.iter().sum() } else { log_product(divisors) };
 
         let lattice = Lattice { emissions, pitch, blank: offset_of(options.blank as u32), offsets, may_skip };
         let mut walk = Walk {

@@ -48,9 +48,10 @@ impl<S: Simd, V: Vector<S>> Wide<S, V> {
         let whole = (difference * high).round_ties_even();
         let fraction = difference.mul_add_precise(high, -whole) + difference.mul_add(low, lost * high);
         // Only a mask gives a larger fraction, or NaN.
-        let fraction = fraction.abs().simd_le(V::of(simd, 1.0)).select(fraction, V::of(simd, 0.0));
-        let exponent = whole.max(V::of(simd, ZERO_EXPONENT)).min(V::of(simd, GREATEST_EMISSION_EXPONENT));
-        Self::new(fraction.exp2_of_fraction(), exponent)
+        let fraction = fraction.abs().simd_le(V::of(simd, 2.0)).select(fraction, V::of(simd, 0.0));
+        let carry = fraction.round_ties_even();
+        let exponent = (whole + carry).max(V::of(simd, ZERO_EXPONENT)).min(V::of(simd, GREATEST_EMISSION_EXPONENT));
+        Self::new((fraction - carry).exp2_of_fraction(), exponent)
     }
 
     /// The sum, and the share of it that `other` brought.

@@ -6,7 +6,7 @@ use crate::ctc::InputKind;
 use crate::ctc::range::{LEAST_EXPONENT, exact_exponent_limit};
 use crate::cuda::kernel::ptx::{Space, load, store};
 use crate::cuda::kernel::real::{Real, constant, is_poison};
-use crate::cuda::kernel::row::{Combine, reduce};
+use crate::cuda::kernel::team::{Combine, reduce};
 use crate::{Fault, Operation, Reduction};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -46,12 +46,15 @@ impl<F: Real> Outcome<F> {
         self.is_valid && !self.is_poisoned && self.has_path && is_exact
     }
 
-    fn loss(&self, job: &Job) -> f64 {
+    fn loss(&self, job: &Job, sample: &Sample) -> f64 {
         // Centring the mantissa on one keeps a small loss from being the difference of two large terms.
         let halves = self.total.mantissa > F::new(1.5);
         let mantissa = select(halves, self.total.mantissa * F::new(0.5), self.total.mantissa);
         let exponent = f64::cast_from(self.total.exponent) + select(halves, 1.0f64, 0.0f64);
         let mut loss = -fma(exponent, constant::<f64>(core::f64::consts::LN_2), f64::cast_from(mantissa.ln()));
+        if job.input_is(InputKind::Scores) {
+            loss -= load::<f64>(job.scratch.offsets + sample.index as u64 * 8, Space::Global);
+        }
         if loss <= 0.0 && (job.input_is(InputKind::Logits) || loss == 0.0) {
             loss = 0.0;
         }
@@ -73,7 +76,7 @@ pub fn finish<F: Real>(job: &Job, units: u32) {
     for index in range_stepped(UNIT_POS_X, batch, units) {
         let sample = job.sample(index);
         let outcome = Outcome::<F>::of(job, &sample);
-        let loss = outcome.loss(job);
+        let loss = outcome.loss(job, &sample);
         sum += loss / job.divisor::<f64>(&sample);
         if has_loss && job.reduces_by(Reduction::None) {
             store::<F>(job.loss.at(index, 0u32), F::cast_from(loss), Space::Global);

@@ -56,6 +56,10 @@ pub struct Scratch {
     pub totals: u64,
     /// u32: the position of each target's first bad label, or [`NO_POSITION`].
     pub bad_positions: u64,
+    /// For scores, a float `[frame]`: the greatest score, which the frame's emissions are relative to.
+    pub tops: u64,
+    /// For scores, an f64: the sum of those.
+    pub offsets: u64,
     /// Wide `[frame][column]`.
     pub emissions: u64,
     /// Wide `[chunk][direction][seam][step]`: what crosses each seam between two tiles.
@@ -128,7 +132,7 @@ impl Job {
             // If the lengths do not add up, no target can be found.
             let (start, end) = (self.start(index), self.start(self.sizes.batch as u32));
             good = good && end == self.sizes.total_labels;
-            before = select(good, start as u32, 0u32);
+            before = select(end == self.sizes.total_labels, start as u32, 0u32);
         }
         Sample {
             index,
@@ -205,6 +209,10 @@ impl Job {
         self.scratch.checkpoints + (before + within + position as u64) * 2 * wide_bytes::<F>()
     }
 
+    pub fn top_at<F: Real>(&self, sample: &Sample, frame: u32) -> u64 {
+        self.scratch.tops + (sample.index as u64 * self.sizes.frames + frame as u64) * comptime![size_of::<F>() as u64]
+    }
+
     pub fn first_position_at(&self, sample: &Sample, position: u32) -> u64 {
         self.scratch.first_positions + (sample.positions_before() + position as u64) * 4
     }
@@ -217,11 +225,7 @@ impl Job {
 
     /// The derivative of the caller's result by a sample's loss.
     pub fn gradient_scale<F: Real>(&self, sample: &Sample) -> F {
-        let mut upstream = F::new(1.0);
-        if self.upstream.is_present() {
-            upstream = load::<F>(self.upstream.at(sample.index, 0u32), Space::Global);
-        }
-        upstream / self.divisor::<F>(sample)
+        self.upstream.upstream::<F>(sample.index) / self.divisor::<F>(sample)
     }
 }
 

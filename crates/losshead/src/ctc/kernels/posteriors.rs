@@ -12,7 +12,7 @@ use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::write;
 use crate::cuda::kernel::ptx::{PLANE, Space, atomic_add, await_previous_kernel, load, shared_memory, store};
 use crate::cuda::kernel::real::{Real, constant, power_of_two};
-use crate::cuda::kernel::row::{Combine, REDUCTION_BYTES, reduce_lanes};
+use crate::cuda::kernel::team::{Combine, REDUCTION_BYTES, reduce_lanes};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 

@@ -7,7 +7,8 @@ use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::read;
 use crate::cuda::kernel::ptx::{Space, admit_next_kernel, store};
 use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
-use crate::cuda::kernel::row::{Combine, Member, Row, RowVariant, reduce};
+use crate::cuda::kernel::row::{Member, Row, RowVariant};
+use crate::cuda::kernel::team::{Combine, reduce};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
@@ -32,12 +33,11 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let is_real = frame < sample.frames;
     let normalizes = job.input_is(InputKind::Logits);
     let has_gradient = job.gradient.is_present();
-    let scans = is_real && (normalizes || (has_gradient && job.input_is(InputKind::LogProbs)));
     let writes = has_gradient && frame < job.sizes.frames as u32 && !(is_real && job.by_class());
     let input = Row {
         address: job.input.at(frame, sample.index),
         step: job.input.stride2,
-        length: select(scans, classes, 0u32),
+        length: select(is_real, classes, 0u32),
     };
     let output = Row {
         address: job.gradient.at(frame, sample.index),
@@ -61,18 +61,14 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
         own_sum = fma(own_sum, exp::<F>(earlier_top - own_top), sum);
     }
     let row_top = reduce::<F>(own_top, Combine::Max, member.units, 0usize);
-    let mut own_share = own_sum * exp::<F>(own_top - row_top);
-    if is_real && !scans && reads_poison::<F>(job, &sample, &member, &input, variant) {
-        own_share = constant::<F>(f64::NAN);
-    }
-    let row_sum = reduce::<F>(own_share, Combine::Sum, member.units, 1usize);
-    let top = select(normalizes, row_top, F::new(0.0));
+    let row_sum = reduce::<F>(own_sum * exp::<F>(own_top - row_top), Combine::Sum, member.units, 1usize);
+    let top = select(job.input_is(InputKind::LogProbs), F::new(0.0), row_top);
     // The sum is at least one, unless every class is masked and any divisor will do.
     let inverse_sum = select(normalizes, F::new(1.0) / row_sum.max(F::new(1.0)), F::new(1.0));
 
     if writes {
-        let factor =
-            select(scans, exp::<F>(own_top - top) * inverse_sum * job.gradient_scale::<F>(&sample), F::new(0.0));
+        let factor = exp::<F>(own_top - top) * inverse_sum * job.gradient_scale::<F>(&sample);
+        let factor = select(is_real && !job.input_is(InputKind::Scores), factor, F::new(0.0));
         // The last rounds are the likeliest to be in cache still.
         for later_rounds in 0..member.rounds {
             let round = member.rounds - 1 - later_rounds;
@@ -92,11 +88,15 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
         let emissions = job.emissions_at::<F>(&sample, frame);
         let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0)).normalized();
         for column in range_stepped(member.unit, job.columns(&sample), member.units) {
-            let x = in_column::<F>(job, &sample, &input, column, variant);
+            let class = job.class_of_column(&sample, column);
+            let x = read::<F>(input.address + class as u64 * input.step, comptime![variant.dtype]);
             let mut emission = Wide::<F>::exp_of_difference(x, top).times(normalizer);
             let is_blank = column == job.blank_column(&sample);
             emission.mantissa = select(is_blank && is_poison::<F>(row_sum), row_sum, emission.mantissa);
             emission.write(emissions + column as u64 * wide_bytes::<F>(), Space::Global);
+        }
+        if job.input_is(InputKind::Scores) && member.unit == 0 {
+            store::<F>(job.top_at::<F>(&sample, frame), top, Space::Global);
         }
         if frame + 1 == sample.frames {
             fill_last_chunk::<F>(job, &sample, &member);
@@ -132,25 +132,4 @@ fn exponentiate<F: Real>(values: &mut Array<F>, top: F, #[comptime] variant: Row
         sum += values[k];
     }
     sum
-}
-
-#[cube]
-fn in_column<F: Real>(job: &Job, sample: &Sample, input: &Row, column: u32, #[comptime] variant: RowVariant) -> F {
-    read::<F>(input.address + job.class_of_column(sample, column) as u64 * input.step, comptime![variant.dtype])
-}
-
-/// Whether any of this unit's columns holds NaN or +infinity.
-#[cube]
-fn reads_poison<F: Real>(
-    job: &Job,
-    sample: &Sample,
-    member: &Member,
-    input: &Row,
-    #[comptime] variant: RowVariant,
-) -> bool {
-    let mut found = false;
-    for column in range_stepped(member.unit, job.columns(sample), member.units) {
-        found |= is_poison::<F>(in_column::<F>(job, sample, input, column, variant));
-    }
-    found
 }

@@ -1,16 +1,21 @@
-//! What must be known of a target's labels before its posteriors. It runs beside the sweep.
+//! What the loss and the posteriors need besides the lattice. It runs beside the sweep.
 
 use super::job::{Job, NO_POSITION, Sample};
-use crate::cuda::kernel::ptx::{Lane, PLANE, Space, shuffle, store};
-use crate::cuda::kernel::row::{Combine, reduce_lanes};
+use crate::ctc::InputKind;
+use crate::cuda::kernel::ptx::{Lane, PLANE, Space, await_previous_kernel, load, shuffle, store};
+use crate::cuda::kernel::real::Real;
+use crate::cuda::kernel::team::{Combine, reduce_lanes};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
 /// One plane's part.
 #[cube]
-pub fn survey(job: &Job, sample: &Sample, tile: u32) {
+pub fn survey<F: Real>(job: &Job, sample: &Sample, tile: u32) {
     if tile == 0 {
         find_bad_label(job, sample);
+        if job.input_is(InputKind::Scores) {
+            add_tops::<F>(job, sample);
+        }
     }
     if tile <= sample.seams() && job.gradient.is_present() && !job.by_class() {
         find_first_positions(job, sample, tile);
@@ -18,16 +23,28 @@ pub fn survey(job: &Job, sample: &Sample, tile: u32) {
 }
 
 #[cube]
+fn add_tops<F: Real>(job: &Job, sample: &Sample) {
+    let mut sum = 0.0f64;
+    await_previous_kernel();
+    for frame in range_stepped(UNIT_POS_X % PLANE, sample.frames, PLANE) {
+        sum += f64::cast_from(load::<F>(job.top_at::<F>(sample, frame), Space::Global));
+    }
+    let sum = reduce_lanes::<f64>(sum, Combine::Sum, PLANE);
+    if UNIT_POS_X == 0 {
+        store::<f64>(job.scratch.offsets + sample.index as u64 * 8, sum, Space::Global);
+    }
+}
+
+#[cube]
 fn find_bad_label(job: &Job, sample: &Sample) {
-    // The complement of the first bad position, so that the maximum finds it.
-    let mut complement = 0u32;
+    let mut first = NO_POSITION.runtime();
     for position in range_stepped(UNIT_POS_X % PLANE, sample.target_length, PLANE) {
         let label = job.raw_label(sample, position) as u64;
         if label >= job.sizes.classes || label == job.sizes.blank {
-            complement = complement.max(NO_POSITION - position);
+            first = first.min(position);
         }
     }
-    let first = NO_POSITION - reduce_lanes::<u32>(complement, Combine::Max, PLANE);
+    let first = reduce_lanes::<u32>(first, Combine::Min, PLANE);
     if UNIT_POS_X == 0 {
         store::<u32>(job.scratch.bad_positions + sample.index as u64 * 4, first, Space::Global);
     }

@@ -12,7 +12,7 @@ use super::tile::{CHUNK, Direction, Place, mailbox, mailbox_bytes};
 use super::wide::{Half, Pair, Wide, Wides, wide_bytes};
 use crate::DType;
 use crate::cuda::kernel::ptx::{PLANE, Space, admit_next_kernel, await_previous_kernel};
-use crate::cuda::kernel::ptx::{load, shared_memory, store, sync_units, take_ticket};
+use crate::cuda::kernel::ptx::{fetch_update, load, shared_memory, store, sync_units};
 use crate::cuda::kernel::real::Real;
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -44,7 +44,7 @@ pub fn sweep<F: Real>(job: &Job) {
     if CUBE_POS_X >= sweeping_cubes {
         let cube = CUBE_POS_X - sweeping_cubes;
         if plane < tiles {
-            survey(job, &job.sample(cube % batch), cube / batch * tiles + plane);
+            survey::<F>(job, &job.sample(cube % batch), cube / batch * tiles + plane);
         }
         terminate!();
     }
@@ -71,7 +71,11 @@ fn cube_in_start_order(job: &Job) -> u32 {
     if job.sizes.sweep_cubes > 1 {
         await_previous_kernel();
         if UNIT_POS_X == 0 {
-            store::<u32>(shared_memory(), take_ticket(job.scratch.ticket), Space::Shared);
+            store::<u32>(
+                shared_memory(),
+                fetch_update(job.scratch.ticket, "add.u32", 1u32, Space::Global),
+                Space::Shared,
+            );
         }
         sync_cube();
         cube = load::<u32>(shared_memory(), Space::Shared);

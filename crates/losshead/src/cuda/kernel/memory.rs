@@ -31,6 +31,12 @@ impl From<Tensor> for Strided {
     }
 }
 
+impl From<Option<Tensor>> for Strided {
+    fn from(tensor: Option<Tensor>) -> Self {
+        tensor.map(Self::from).unwrap_or_default()
+    }
+}
+
 #[cube]
 impl Strided {
     pub fn is_present(&self) -> bool {
@@ -40,6 +46,15 @@ impl Strided {
     /// The address of element `[first, second, 0]`.
     pub fn at(&self, first: u32, second: u32) -> u64 {
         self.address + first as u64 * self.stride0 + second as u64 * self.stride1
+    }
+
+    /// Reads a sample's upstream gradient, which is one if absent.
+    pub fn upstream<F: Real>(&self, sample: u32) -> F {
+        let mut upstream = F::new(1.0);
+        if self.is_present() {
+            upstream = load::<F>(self.at(sample, 0u32), Space::Global);
+        }
+        upstream
     }
 
     /// Reads an i32 or i64.

@@ -8,3 +8,5 @@ pub mod ptx;
 pub mod real;
 pub mod row;
 pub mod status;
+pub mod team;
+pub mod total;

@@ -108,17 +108,18 @@ pub fn atomic_add<T: Int>(address: u64, value: T, #[comptime] space: Space) {
     );
 }
 
-/// Adds one to a counter in global memory, and returns what it held.
+/// Updates a word atomically with a PTX operation such as `add.u32`, and returns what it held.
 #[cube]
-pub fn take_ticket(address: u64) -> u32 {
-    let ticket: u32;
+pub fn fetch_update(address: u64, #[comptime] operation: &'static str, operand: u32, #[comptime] space: Space) -> u32 {
+    let qualifier = comptime![space.state_space()];
+    let old: u32;
     gpu_asm!(
-        "atom.global.add.u32 {ticket}, [{address}], {one};",
-        ticket = out(_) ticket,
+        "atom.{qualifier}.{operation} {old}, [{address}], {operand};",
+        old = out(_) old,
         address = in(_) by_value::<u64>(address),
-        one = in(_) 1u32
+        operand = in(_) by_value::<u32>(operand)
     );
-    ticket
+    old
 }
 
 /// Makes this unit's earlier stores visible to the host before its later ones.

@@ -6,8 +6,9 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{Lane, PLANE, Space, load, shared_memory, shuffle, store};
+use super::ptx::{PLANE, Space, load, store};
 use super::real::Real;
+use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
 use crate::tensor::Tensor;
 use crate::{DType, Result};
@@ -19,10 +20,15 @@ use cubecl_core::prelude::*;
 pub const MAX_CUBE: usize = 1024;
 /// Units in a cube that holds several teams.
 const SHARED_CUBE: usize = 256;
-/// Shared memory for one reduction across planes.
-pub const REDUCTION_BYTES: usize = PLANE as usize * size_of::<f64>();
 /// Items in each unit for rows so short that vectors would gain nothing.
 const SHORT_ITEMS: usize = 4;
+/// The ends of a row of 16-bit elements need 14 units.
+const LEAST_VECTOR_TEAM: usize = 16;
+
+/// Four vectors of f32, which keep enough loads in flight and leave registers for other work.
+const fn streamed_items(dtype: DType) -> usize {
+    64 / dtype.math().size()
+}
 
 /// The comptime part of a row kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,15 +70,36 @@ impl RowPlan {
         let most_items = 128 / dtype.math().size();
         let items = match length {
             _ if length <= SHORT_ITEMS * plane => SHORT_ITEMS,
-            _ if length <= 4096 => most_items / 2,
+            _ if length <= 4096 => streamed_items(dtype),
             _ => most_items,
         };
         let team = match length.div_ceil(items) {
-            // The ends of a row of 16-bit elements need 14 units.
-            few if few <= plane => few.next_power_of_two().max(if items == SHORT_ITEMS { 8 } else { 16 }),
+            few if few <= plane => {
+                few.next_power_of_two().max(if items == SHORT_ITEMS { 8 } else { LEAST_VECTOR_TEAM })
+            }
             many => many.next_multiple_of(plane),
         };
         Self { variant: RowVariant { dtype, items, streamed: team > MAX_CUBE }, team: team.min(MAX_CUBE), length }
+    }
+
+    /// For a kernel that never needs a whole row at once. The team is about `team` units, if
+    /// the row is long enough for them.
+    pub fn streaming(dtype: DType, length: usize, team: usize) -> Self {
+        let whole = Self::new(dtype, length);
+        if !whole.variant.has_vectors() {
+            return whole;
+        }
+        Self::streaming_by(dtype, length, team.min(length.div_ceil(streamed_items(dtype))).max(LEAST_VECTOR_TEAM))
+    }
+
+    /// The same, with at least `team` units however short the row is.
+    pub fn streaming_by(dtype: DType, length: usize, team: usize) -> Self {
+        let variant = RowVariant { dtype, items: streamed_items(dtype), streamed: true };
+        Self { variant, team: team.next_power_of_two().min(MAX_CUBE), length }
+    }
+
+    pub fn rounds(&self) -> usize {
+        self.length.div_ceil(self.team * self.variant.items)
     }
 
     /// The launch for a kernel that does `reductions` reductions.
@@ -81,7 +108,7 @@ impl RowPlan {
         Launch::new(rows.div_ceil(teams), teams * self.team, reductions * REDUCTION_BYTES)
     }
 
-    fn teams_in_cube(&self) -> usize {
+    pub fn teams_in_cube(&self) -> usize {
         if self.team <= PLANE as usize { SHARED_CUBE / self.team } else { 1 }
     }
 
@@ -95,9 +122,16 @@ impl RowPlan {
         Teams {
             units: self.team as u64,
             in_cube: self.teams_in_cube() as u64,
-            rounds: self.length.div_ceil(self.team * self.variant.items) as u64,
+            rounds: self.rounds() as u64,
             vectorized: vectorized.into(),
         }
+    }
+}
+
+impl std::fmt::Display for RowPlan {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let streamed = if self.variant.streamed { "-streamed" } else { "" };
+        write!(f, "rows-{}x{}{streamed}", self.team, self.variant.items)
     }
 }
 
@@ -111,60 +145,6 @@ pub struct Teams {
     rounds: u64,
     /// Rows are dense, and input and output rows start at the same place within a vector.
     vectorized: u64,
-}
-
-/// How a team combines its values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Combine {
-    /// Ignores NaN.
-    Max,
-    Sum,
-}
-
-#[cube]
-fn combine<T: Numeric>(a: T, b: T, #[comptime] how: Combine) -> T {
-    match how {
-        Combine::Max => max(a, b),
-        Combine::Sum => a + b,
-    }
-}
-
-/// Combines `x` over each aligned group of `lanes` lanes, a power of two.
-#[cube]
-pub fn reduce_lanes<T: Numeric>(x: T, #[comptime] how: Combine, lanes: u32) -> T {
-    let mut result = x;
-    #[unroll]
-    for bit in 0..comptime![PLANE.ilog2()] {
-        let distance = comptime![1u32 << bit].runtime();
-        if distance < lanes {
-            result = combine::<T>(result, shuffle::<T>(result, Lane::Xor, distance), how);
-        }
-    }
-    result
-}
-
-/// Combines `x` over a team of `units`, in a fixed order. Each reduction of a kernel needs its
-/// own `index`, which picks its shared memory.
-#[cube]
-pub fn reduce<T: Numeric>(x: T, #[comptime] how: Combine, units: u32, #[comptime] index: usize) -> T {
-    let mut result = reduce_lanes::<T>(x, how, units);
-    if units > PLANE {
-        let partials = shared_memory() + comptime![(index * REDUCTION_BYTES) as u64];
-        let (plane, lane) = (UNIT_POS_X / PLANE, UNIT_POS_X % PLANE);
-        if lane == 0 {
-            store::<T>(partials + plane as u64 * 8, result, Space::Shared);
-        }
-        sync_cube();
-        // A lane with no plane of its own adds nothing, or repeats a value for the maximum.
-        if comptime![how == Combine::Sum] {
-            result = T::from_int(0);
-        }
-        if lane < units / PLANE {
-            result = load::<T>(partials + lane as u64 * 8, Space::Shared);
-        }
-        result = reduce_lanes::<T>(result, how, PLANE);
-    }
-    result
 }
 
 /// One unit's place in its team.
@@ -192,6 +172,8 @@ pub struct Row {
 /// A dense row as whole vectors, and the one element outside them that a unit looks after.
 #[derive(CubeType)]
 struct Split {
+    /// Elements before the first vector.
+    head: u32,
     first_vector: u64,
     vectors: u32,
     end: u64,
@@ -219,6 +201,7 @@ impl Member {
         let vectors = (row.length - head) / width;
         let end = select(self.unit < head, self.unit, self.unit + vectors * width);
         Split {
+            head,
             first_vector: row.address + (head * size) as u64,
             vectors,
             end: row.address + end as u64 * size as u64,
@@ -229,6 +212,24 @@ impl Member {
     /// This unit's `k`th of `count` turns in a round.
     fn turn(&self, round: u32, #[comptime] k: usize, #[comptime] count: usize) -> u32 {
         (round * count as u32 + k as u32) * self.units + self.unit
+    }
+
+    /// The round, the unit and the slot in which [`Member::load`] puts a row's element.
+    pub fn locate(&self, row: &Row, index: u32) -> (u32, u32, u32) {
+        let (items, width) = comptime![(self.variant.items as u32, self.variant.vector_width() as u32)];
+        let (mut round, mut unit, mut slot) =
+            (index / self.units / items, index % self.units, index / self.units % items);
+        if self.vectorized {
+            let split = self.split(row, 0u32);
+            // In the head this wraps round, and so is out of range too.
+            let (vector, within) = ((index - split.head) / width, (index - split.head) % width);
+            let (turn, is_end) = (vector / self.units * width, vector >= split.vectors);
+            round = select(is_end, 0u32, turn / items);
+            unit =
+                select(is_end, select(index < split.head, index, index - split.vectors * width), vector % self.units);
+            slot = select(is_end, items, turn % items + within);
+        }
+        (round, unit, slot)
     }
 
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.

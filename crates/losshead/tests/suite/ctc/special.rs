@@ -1,7 +1,7 @@
 //! Empty sizes, masks, NaN and extreme values.
 
-use super::random::{FLOATS, KINDS};
 use super::{Case, Rig, assert_matches};
+use super::{FLOATS, random::KINDS};
 use losshead::ctc::InputKind;
 use losshead::{DType, Reduction, bf16, f16};
 
@@ -84,11 +84,14 @@ pub fn nan_and_infinity_poison_one_sample(rig: &Rig) {
         let expected = rig.run(&clean);
         // The blank, a label that no path can have reached yet, and a class outside the target.
         let places = [(36, 0), (0, 3), (17, 5)];
-        for (frame, class) in places.into_iter().take(if kind == InputKind::Scores { 2 } else { 3 }) {
+        for (frame, class) in places {
             for poison in [f64::NAN, f64::INFINITY] {
                 let mut case = clean.clone();
                 set(&mut case, frame..frame + 1, class, poison);
-                let found = rig.run(&case);
+                let (found, mut alone) = (rig.run(&case), rig.load(&case).unwrap());
+                let (loss, workspace) = (alone.loss.view_mut(0), alone.workspace.view_mut(0));
+                alone.plan.forward(&alone.inputs.batch(), loss, workspace, &rig.stream).unwrap();
+                assert!(alone.loss.values()[0].is_nan(), "{case:?}");
                 assert!(
                     found.loss[0].is_nan() && found.loss[1] == expected.loss[1],
                     "{poison} at {frame}, {class}: {case:?}"
@@ -124,6 +127,21 @@ pub fn a_common_offset_costs_no_precision(rig: &Rig) {
     for (offset, classes) in [(1e4, 6), (-1e4, 150), (1e30, 6)] {
         let mut case = Case::random(5, [50, 2, classes], 9);
         case.input.iter_mut().for_each(|x| *x += offset);
+        assert_matches(rig, &case);
+    }
+    // Scores whose running sum leaves the range of a float's whole numbers, and comes back.
+    for classes in CLASSES {
+        let mut case = Case::random(5, [400, 1, classes], 9).with_kind(InputKind::Scores);
+        case.input.iter_mut().enumerate().for_each(|(at, x)| *x += if at < 200 * classes { 1e5 } else { -1e5 });
+        assert_matches(rig, &case);
+    }
+}
+
+pub fn a_very_unlikely_target_keeps_its_gradient(rig: &Rig) {
+    for share in [0.1, 0.5, 0.9, 0.999] {
+        let mut case = Case::random(6, [50, 1, 8], 0);
+        case.targets = vec![vec![1, 2, 3]];
+        set(&mut case, 0..50, 2, -share * losshead::ctc::MAX_F32_LOSS);
         assert_matches(rig, &case);
     }
 }

@@ -1,9 +1,7 @@
 //! What only a GPU does: late errors, graphs and cudarc's types.
 
-use super::errors::{assert_refused, bad_samples};
-use super::{Case, Rig, assert_close, assert_matches};
-use cudarc::driver::CudaGraph;
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use super::errors::bad_samples;
+use super::{Case, Rig, assert_close, assert_matches, assert_refused, capture};
 use losshead::ctc::{self, Batch, Options, Plan};
 use losshead::{Device, Error, Preference, Stream, View, ViewMut};
 
@@ -25,11 +23,19 @@ pub fn a_bad_sample_on_the_device_spares_the_others(rig: &Rig) {
     }
 }
 
-fn capture(rig: &Rig, work: impl FnOnce()) -> CudaGraph {
-    let stream = rig.cudarc.as_ref().unwrap();
-    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
-    work();
-    stream.end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH).unwrap().unwrap()
+/// The emulator runs cubes backwards and a GPU forwards, so one of them lets the bad sample write last.
+pub fn a_bad_sample_among_concatenated_targets_spares_the_others(rig: &Rig) {
+    for bad in 0..3 {
+        let mut case = Case::random(3, [64, 3, 100], 10);
+        case.storage.concatenated = true;
+        let mut expected = rig.run(&case);
+        case.input_lengths[bad] = 65;
+        let mut loaded = rig.load(&case).unwrap();
+        loaded.fused(&rig.stream).unwrap();
+        assert!(rig.stream.check().is_err());
+        (0..64).for_each(|frame| expected.gradient[case.row(frame, bad)].fill(0.0));
+        assert!(loaded.outputs().gradient == expected.gradient, "sample {bad}");
+    }
 }
 
 pub fn a_graph_replays_with_new_lengths(rig: &Rig) {

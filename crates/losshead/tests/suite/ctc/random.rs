@@ -1,13 +1,11 @@
 //! Seeded random problems against the reference.
 
-use super::{Buffer, Case, Order, Rig, Storage, assert_matches};
+use super::{Buffer, Case, FLOATS, Order, Rig, Storage, assert_matches, for_cases};
 use losshead::ctc::{self, InputKind};
 use losshead::{DType, Reduction};
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-pub const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
 pub const KINDS: [InputKind; 3] = [InputKind::Logits, InputKind::LogProbs, InputKind::Scores];
 
 prop_compose! {
@@ -45,23 +43,8 @@ prop_compose! {
     }
 }
 
-fn for_cases(count: u32, test: impl Fn(Case)) {
-    let config = Config {
-        cases: count,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        max_shrink_iters: 40,
-        ..Config::default()
-    };
-    let passes = |case| {
-        test(case);
-        Ok(())
-    };
-    TestRunner::new(config).run(&cases(), passes).unwrap();
-}
-
 pub fn small_problems_match_the_reference(rig: &Rig) {
-    for_cases(400, |case| drop(assert_matches(rig, &case)));
+    for_cases(400, cases(), |case| drop(assert_matches(rig, &case)));
 }
 
 /// Both sides of each change of row kernel, and odd widths whose rows are not aligned.
@@ -97,7 +80,7 @@ pub fn every_length_of_target_matches_the_reference(rig: &Rig) {
 }
 
 pub fn forward_backward_fused_and_easy_calls_give_the_same_bits(rig: &Rig) {
-    for_cases(40, |case| {
+    for_cases(40, cases(), |case| {
         let case = Case { upstream: None, ..case };
         let (gpu, stream, fused) = (rig.cudarc.as_ref(), &rig.stream, rig.run(&case));
         let mut apart = rig.load(&case).unwrap();

@@ -1,47 +1,10 @@
 //! A CTC problem with its data, and what it should give.
 
-use super::{Outputs, Rig, reference};
+use super::{Order, Outputs, Rig, reference, rounded, rounding_error};
 use losshead::ctc::{InputKind, Options};
-use losshead::{DType, Reduction, bf16, f16};
+use losshead::{DType, Reduction};
 use rand::prelude::*;
 use rand_distr::StandardNormal;
-
-/// How a `[frames, batch, classes]` tensor lies in memory.
-#[derive(Clone, Copy, Debug, Default)]
-pub enum Order {
-    #[default]
-    TimeMajor,
-    BatchMajor,
-    /// `[batch, classes, frames]`, as a convolution leaves it.
-    FramesLast,
-    /// Time-major, one element into its buffer and with three more between rows.
-    Gapped,
-}
-
-impl Order {
-    pub const ALL: [Self; 4] = [Self::TimeMajor, Self::BatchMajor, Self::FramesLast, Self::Gapped];
-
-    /// The first element, the strides, and the buffer's length.
-    pub fn place(self, [frames, batch, classes]: [usize; 3]) -> (usize, [usize; 3], usize) {
-        let dense = frames * batch * classes;
-        match self {
-            Self::TimeMajor => (0, [batch * classes, classes, 1], dense),
-            Self::BatchMajor => (0, [classes, frames * classes, 1], dense),
-            Self::FramesLast => (0, [1, classes * frames, frames], dense),
-            Self::Gapped => (1, [batch * (classes + 3), classes + 3, 1], 1 + frames * batch * (classes + 3)),
-        }
-    }
-
-    /// Where each element is, in time-major order.
-    pub fn offsets(self, shape: [usize; 3]) -> impl Iterator<Item = usize> {
-        let ((first, strides, _), [frames, batch, classes]) = (self.place(shape), shape);
-        let of_row = move |row| {
-            (0..classes)
-                .map(move |class| first + row / batch * strides[0] + row % batch * strides[1] + class * strides[2])
-        };
-        (0..frames * batch).flat_map(of_row)
-    }
-}
 
 /// Choices that must not change the result.
 #[derive(Clone, Copy, Debug, Default)]
@@ -133,15 +96,6 @@ impl Case {
         first..first + self.shape[2]
     }
 
-    fn rounded(&self, x: f64) -> f64 {
-        match self.dtype {
-            DType::F16 => f16::from_f64(x).into(),
-            DType::Bf16 => bf16::from_f64(x).into(),
-            DType::F32 => (x as f32).into(),
-            _ => x,
-        }
-    }
-
     fn divisor(&self, sample: usize) -> f64 {
         let mean = self.targets[sample].len().max(1) * self.shape[1];
         if self.options.reduction == Reduction::Mean { mean as f64 } else { 1.0 }
@@ -162,7 +116,7 @@ impl Case {
         for (sample, target) in self.targets.iter().enumerate() {
             let rows = (0..self.input_lengths[sample] as usize).map(|frame| self.row(frame, sample));
             let input: Vec<Vec<_>> =
-                rows.clone().map(|row| self.input[row].iter().map(|&x| self.rounded(x)).collect()).collect();
+                rows.clone().map(|row| self.input[row].iter().map(|&x| rounded(self.dtype, x)).collect()).collect();
             let (loss, by_frame) = reference::ctc(&input, target, self.options);
             losses.push(loss);
             for (at, value) in rows.flatten().zip(by_frame.into_iter().flatten()) {
@@ -180,12 +134,7 @@ impl Case {
             DType::F64 => (1e-10, 1e-15, 1e-10),
             _ => (1e-6, 2e-7, if frames <= 4000 { 1e-5 } else { 1e-4 }),
         };
-        // Half a unit in the last place, and half the least subnormal.
-        let (rounding, least) = match self.dtype {
-            DType::F16 => (2f64.powi(-11), 2f64.powi(-25)),
-            DType::Bf16 => (2f64.powi(-8), 0.0),
-            _ => (0.0, 0.0),
-        };
+        let (rounding, least) = rounding_error(self.dtype);
         let slack = self.reduced(self.input_lengths.iter().map(|&length| per_frame * length as f64).collect());
         assert_eq!(found.loss.len(), expected.loss.len());
         for ((&found, &expected), slack) in found.loss.iter().zip(&expected.loss).zip(slack) {
@@ -207,11 +156,4 @@ pub fn assert_matches(rig: &Rig, case: &Case) -> Outputs {
     let found = rig.run(case);
     case.assert_within_bounds(&found, &case.expected());
     found
-}
-
-/// Compares with figures that are given to six decimals, or seven digits.
-#[track_caller]
-pub fn assert_close(found: &[f64], expected: &[f64]) {
-    let agree = |(a, b): (&f64, &f64)| a == b || (b.is_finite() && (a - b).abs() <= 1e-6 * b.abs().max(1.0));
-    assert!(found.len() == expected.len() && found.iter().zip(expected).all(agree), "{found:?}, expected {expected:?}");
 }

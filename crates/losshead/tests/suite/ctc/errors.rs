@@ -1,8 +1,8 @@
 //! Bad arguments, and what a plan says of itself.
 
-use super::{Buffer, Case, Rig, assert_matches};
+use super::{Buffer, Case, Rig, assert_matches, assert_refused};
 use losshead::ctc::{Batch, MAX_BATCH, MAX_COUNT, MAX_FRAMES, Options, Plan, Problem, Targets};
-use losshead::{Backend, DType, Operation, Result, View};
+use losshead::{Backend, DType, Operation, View};
 
 /// Cases whose sample 1 is bad, each with its message.
 pub fn bad_samples() -> Vec<(Case, String)> {
@@ -38,12 +38,6 @@ pub fn bad_labels_and_lengths_are_named(rig: &Rig) {
         assert!(rig.try_run(&case).unwrap_err().to_string().contains("the blank"));
     }
     assert_matches(rig, &Case::random(0, [9, 2, 5], 3));
-}
-
-#[track_caller]
-pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str) {
-    let message = result.unwrap_err().to_string();
-    assert!(message.starts_with(start), "{message}");
 }
 
 pub fn mismatched_views_are_named(rig: &Rig) {

@@ -1,0 +1,82 @@
+//! Deals a batch's samples to workers, and combines their losses in a fixed order.
+
+use super::math::Real;
+use super::workers::share;
+use crate::loss::{Definition, Run};
+use crate::workspace::{Region, Regions};
+use crate::{Reduction, Result};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// Neighbouring samples share cache lines, so a worker takes this many bytes of them at once.
+const RUN_BYTES: usize = 1024;
+
+/// The head of a workspace. Each worker's own part follows it.
+#[derive(Clone, Debug)]
+pub struct Samples {
+    /// A `usize` for each sample, which is the loss's to use.
+    pub notes: Region,
+    losses: Region,
+    head: Regions,
+    pub workers: usize,
+}
+
+impl Samples {
+    pub fn new(samples: usize, threads: usize) -> Result<Self> {
+        let mut head = Regions::default();
+        let (notes, losses) = (head.add(&[samples, size_of::<usize>()])?, head.add(&[samples, size_of::<f64>()])?);
+        Ok(Self { notes, losses, head, workers: threads.min(samples).max(1) })
+    }
+
+    /// Keeps as many workers, each with a part of `bytes`, as fit within `limit`, and at least one.
+    pub fn fitted(mut self, bytes: usize, limit: usize) -> Result<Self> {
+        self.workers = (limit.saturating_sub(self.head.size()) / bytes).clamp(1, self.workers);
+        let mut whole = self.head;
+        whole.add(&[self.workers, bytes])?;
+        Ok(self)
+    }
+
+    pub fn workspace_size(&self, bytes: usize) -> usize {
+        self.head.size().saturating_add(self.workers.saturating_mul(bytes))
+    }
+
+    /// Calls `solve(part, sample, scale)` for each sample, and writes the loss. `part` is the
+    /// address of the worker's `bytes`, `scale` is the derivative of the caller's result by the
+    /// sample's loss, and `mean_divisor` is what a mean divides that loss by.
+    ///
+    /// # Safety
+    ///
+    /// `run` must be bound on the host to `problem`, in `F`, with a workspace for parts of `bytes`.
+    pub unsafe fn solve<L: Definition, F: Real>(
+        &self,
+        problem: &L,
+        run: &Run<L>,
+        bytes: usize,
+        mean_divisor: impl Fn(usize) -> f64 + Sync,
+        solve: impl Fn(usize, usize, f64) -> f64 + Sync,
+    ) {
+        let &Run { upstream, workspace, .. } = run;
+        // SAFETY: the workspace is ours.
+        let losses = unsafe { self.losses.slice::<AtomicU64>(workspace) };
+        let divisor = |sample| if problem.reduction() == Reduction::Mean { mean_divisor(sample) } else { 1.0 };
+        let classes = problem.input_shape().as_ref().last().copied().unwrap_or(1);
+        let neighbors = RUN_BYTES.div_ceil(classes * problem.dtype().size());
+        share(losses.len(), self.workers, neighbors, |worker, samples| {
+            for sample in samples {
+                // SAFETY: it was bound as one element for each sample, or one in all.
+                let upstream = upstream.map_or(1.0, |tensor| unsafe { tensor.element::<F>(sample).read() }.widened());
+                let loss = solve(workspace + self.head.size() + worker * bytes, sample, upstream / divisor(sample));
+                losses[sample].store(loss.to_bits(), Ordering::Relaxed);
+            }
+        });
+
+        let Some(output) = run.loss else { return };
+        let losses = losses.iter_mut().map(|bits| f64::from_bits(*bits.get_mut())).enumerate();
+        // SAFETY: the loss was bound as one element for each sample, or one in all.
+        let write = |(index, loss): (usize, f64)| unsafe { output.element::<F>(index).write(F::of(loss)) };
+        if problem.reduction() == Reduction::None {
+            losses.for_each(write);
+        } else {
+            write((0, losses.fold(0.0, |sum, (sample, loss)| sum + loss / divisor(sample))));
+        }
+    }
+}

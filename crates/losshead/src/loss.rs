@@ -1,0 +1,264 @@
+//! The plan that every loss has, and the checks that every run of one passes.
+
+use crate::cpu::InstructionSet;
+#[cfg(feature = "cuda")]
+use crate::cuda::{self, Gpu};
+use crate::device::Queue;
+use crate::tensor::{Bound, Tensor, Wanted};
+use crate::{
+    Backend, DType, Device, Operation, PrecisionGuarantee, Preference, Reduction, Result, Sku, Stream, View, ViewMut,
+};
+use fearless_simd::Level;
+use std::fmt::Debug;
+
+/// The problem of a loss: [`crate::ctc::Problem`] or [`crate::multilabel_margin::Problem`].
+pub trait Loss: Copy + Debug + Send + Sync {
+    /// The tensors that a run reads.
+    type Batch<'a>;
+}
+
+/// What a loss adds to [`LossPlan`].
+pub(crate) trait Definition: Loss {
+    const OPERATION: Operation;
+    /// The batch's tensors other than the input, bound.
+    type Labels;
+    type Cpu: CpuEngine<Self>;
+    #[cfg(feature = "cuda")]
+    type Cuda: CudaEngine<Self>;
+
+    fn check(&self) -> Result;
+    fn dtype(&self) -> DType;
+    fn input_shape(&self) -> impl AsRef<[usize]>;
+    fn samples(&self) -> usize;
+    fn reduction(&self) -> Reduction;
+    fn input<'a>(batch: &Self::Batch<'a>) -> View<'a>;
+    /// Binds the labels and checks those on the host. They are valid while `run` runs.
+    fn with_labels(&self, batch: &Self::Batch<'_>, stream: &Stream, run: impl FnOnce(Self::Labels) -> Result)
+    -> Result;
+}
+
+/// The arguments of one run, checked against its problem. Classes are the third dimension.
+pub(crate) struct Run<L: Definition> {
+    pub input: Tensor,
+    pub labels: L::Labels,
+    /// One when absent.
+    pub upstream: Option<Tensor>,
+    pub loss: Option<Tensor>,
+    pub gradient: Option<Tensor>,
+    pub workspace: usize,
+}
+
+/// A loss's back end on one device.
+pub(crate) trait Engine: Clone + Debug + Send + Sync {
+    fn workspace_size(&self, gradient: bool) -> usize;
+    fn variant(&self) -> String;
+}
+
+pub(crate) trait CpuEngine<L: Definition>: Engine {
+    /// It uses fewer threads if that keeps the workspace within `limit`.
+    fn new(problem: &L, limit: usize) -> Result<Self>;
+
+    /// # Safety
+    ///
+    /// `run` must be bound on the host to `problem`, which the engine was made for.
+    unsafe fn run(&self, problem: &L, run: &Run<L>, level: Level) -> Result;
+}
+
+#[cfg(feature = "cuda")]
+pub(crate) trait CudaEngine<L: Definition>: Engine {
+    fn new(problem: &L, gpu: &Gpu) -> Result<Self>;
+
+    /// # Safety
+    ///
+    /// `run` must be bound to `problem` and the queue, the engine must have been made for both,
+    /// and the queue's context must be current.
+    unsafe fn run(&self, problem: &L, run: &Run<L>, queue: &cuda::Queue) -> Result;
+}
+
+/// A loss's problem made ready for one device. It is immutable, and any number of threads and
+/// streams may run it at once, each with its own workspace.
+#[derive(Clone, Debug)]
+#[allow(private_bounds, reason = "only this crate defines losses")]
+pub struct LossPlan<L: Definition> {
+    problem: L,
+    engine: Placed<L>,
+}
+
+#[derive(Clone, Debug)]
+enum Placed<L: Definition> {
+    Cpu(L::Cpu, InstructionSet, Level),
+    #[cfg(feature = "cuda")]
+    Cuda(L::Cuda, &'static Gpu),
+}
+
+#[allow(private_bounds, reason = "only this crate defines losses")]
+impl<L: Definition> LossPlan<L> {
+    /// Checks the problem and chooses its kernels. The first plan that needs a kernel compiles it.
+    ///
+    /// A CPU plan uses at most as many threads as the current rayon pool has.
+    pub fn new(problem: L, device: Device, preference: Preference) -> Result<Self> {
+        problem.check()?;
+        let engine = match device {
+            Device::Cpu => {
+                let instructions = preference.instruction_set.unwrap_or_else(InstructionSet::fastest);
+                let engine = L::Cpu::new(&problem, preference.workspace_limit.unwrap_or(usize::MAX))?;
+                Placed::Cpu(engine, instructions, instructions.require()?)
+            }
+            #[cfg(feature = "cuda")]
+            Device::Cuda(ordinal) => {
+                let gpu = Gpu::get(ordinal)?;
+                Placed::Cuda(L::Cuda::new(&problem, gpu)?, gpu)
+            }
+            #[cfg(not(feature = "cuda"))]
+            Device::Cuda(_) => return Err(crate::Error::built_without_cuda()),
+        };
+        let plan = Self { problem, engine };
+        preference.admit_workspace(plan.workspace_size())?;
+        Ok(plan)
+    }
+
+    /// The problem that was planned.
+    pub fn problem(&self) -> &L {
+        &self.problem
+    }
+
+    /// Where it runs.
+    pub fn device(&self) -> Device {
+        match self.engine {
+            Placed::Cpu(..) => Device::Cpu,
+            #[cfg(feature = "cuda")]
+            Placed::Cuda(_, gpu) => Device::Cuda(gpu.ordinal),
+        }
+    }
+
+    /// Bytes of workspace that are enough for any run. Its contents and alignment do not matter.
+    pub fn workspace_size(&self) -> usize {
+        self.workspace_for(true)
+    }
+
+    /// Bytes of workspace that are enough for [`Self::forward`].
+    pub fn forward_workspace_size(&self) -> usize {
+        self.workspace_for(false)
+    }
+
+    fn workspace_for(&self, gradient: bool) -> usize {
+        match &self.engine {
+            Placed::Cpu(engine, ..) => engine.workspace_size(gradient),
+            #[cfg(feature = "cuda")]
+            Placed::Cuda(engine, _) => engine.workspace_size(gradient),
+        }
+    }
+
+    /// Names the code that runs.
+    pub fn sku(&self) -> Sku {
+        let (architecture, variant) = match &self.engine {
+            Placed::Cpu(engine, instructions, _) => (instructions.to_string(), engine.variant()),
+            #[cfg(feature = "cuda")]
+            Placed::Cuda(engine, gpu) => (format!("sm_{}", gpu.architecture), engine.variant()),
+        };
+        Sku { operation: L::OPERATION, dtype: self.problem.dtype(), architecture, backend: Backend::Native, variant }
+    }
+
+    /// What the arithmetic promises.
+    pub fn precision_guarantee(&self) -> PrecisionGuarantee {
+        let math = self.problem.dtype().math();
+        PrecisionGuarantee { math, accumulator: DType::F64, deterministic: true, bit_stable: true }
+    }
+
+    /// Computes the loss alone.
+    pub fn forward(&self, batch: &L::Batch<'_>, loss: ViewMut, workspace: ViewMut, stream: &Stream) -> Result {
+        self.run(batch, None, Some(loss), None, workspace, stream)
+    }
+
+    /// Computes the gradient alone, times `upstream`. It needs nothing from a forward run.
+    pub fn backward(
+        &self,
+        batch: &L::Batch<'_>,
+        upstream: View,
+        gradient: ViewMut,
+        workspace: ViewMut,
+        stream: &Stream,
+    ) -> Result {
+        self.run(batch, Some(upstream), None, Some(gradient), workspace, stream)
+    }
+
+    /// Computes both for the price of [`Self::backward`]. `upstream` is one if absent.
+    pub fn fused(
+        &self,
+        batch: &L::Batch<'_>,
+        upstream: Option<View>,
+        loss: ViewMut,
+        gradient: ViewMut,
+        workspace: ViewMut,
+        stream: &Stream,
+    ) -> Result {
+        self.run(batch, upstream, Some(loss), Some(gradient), workspace, stream)
+    }
+
+    /// The easy call: one run, with a plan and a workspace of its own.
+    pub(crate) fn once(
+        problem: L,
+        batch: &L::Batch<'_>,
+        loss: ViewMut,
+        gradient: Option<ViewMut>,
+        stream: &Stream,
+    ) -> Result {
+        let plan = Self::new(problem, stream.device(), Preference::default())?;
+        let bytes = plan.workspace_for(gradient.is_some());
+        stream.with_workspace(bytes, |workspace| plan.run(batch, None, Some(loss), gradient, workspace, stream))
+    }
+
+    fn run(
+        &self,
+        batch: &L::Batch<'_>,
+        upstream: Option<View>,
+        loss: Option<ViewMut>,
+        gradient: Option<ViewMut>,
+        workspace: ViewMut,
+        stream: &Stream,
+    ) -> Result {
+        if stream.device() != self.device() {
+            return Err(stream.mismatch(self.device()));
+        }
+        let problem = &self.problem;
+        let (storage, math) = (&[problem.dtype()], &[problem.dtype().math()]);
+        let (input_shape, per_sample) = (problem.input_shape(), [problem.samples()]);
+        let input_shape = input_shape.as_ref();
+        let loss_shape: &[usize] = if problem.reduction() == Reduction::None { &per_sample } else { &[] };
+
+        let input = L::input(batch).bind(Wanted::new("input", storage, input_shape), stream)?;
+        let upstream = upstream
+            .map(|view| {
+                let shape = if matches!(view.shape(), [] | [1]) { &[] } else { loss_shape };
+                view.bind(Wanted::new("upstream", math, shape), stream)
+            })
+            .transpose()?;
+        let loss = loss.map(|view| view.bind(Wanted::new("loss", math, loss_shape), stream)).transpose()?;
+        let gradient =
+            gradient.map(|view| view.bind(Wanted::new("gradient", storage, input_shape), stream)).transpose()?;
+        let workspace = workspace.bind_workspace(self.workspace_for(gradient.is_some()), stream)?;
+
+        let tensor = |bound: &Option<Bound>| bound.as_ref().map(|bound| bound.tensor);
+        let as_rows = |tensor: Tensor| tensor.with_leading_axes(3 - input_shape.len());
+        problem.with_labels(batch, stream, |labels| {
+            let run = Run {
+                input: as_rows(input.tensor),
+                labels,
+                upstream: tensor(&upstream),
+                loss: tensor(&loss),
+                gradient: tensor(&gradient).map(as_rows),
+                workspace: workspace.tensor.address,
+            };
+            // SAFETY: `run` was bound to this problem and device, and its guards outlive the call.
+            unsafe {
+                match (&self.engine, &stream.0) {
+                    (Placed::Cpu(engine, _, level), Queue::Cpu) => engine.run(problem, &run, *level),
+                    #[cfg(feature = "cuda")]
+                    (Placed::Cuda(engine, gpu), Queue::Cuda(queue)) => gpu.enter(|| engine.run(problem, &run, queue)),
+                    #[cfg(feature = "cuda")]
+                    _ => unreachable!("the devices were compared above"),
+                }
+            }
+        })
+    }
+}

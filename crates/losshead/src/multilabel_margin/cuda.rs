@@ -1,0 +1,180 @@
+//! Chooses the CUDA kernels, lays out their workspace and launches them.
+
+use super::kernels::{Job, MarginKernel, REDUCTIONS, Tables};
+use super::{Problem, Run};
+use crate::cuda::kernel::ptx::{PLANE, Space};
+use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
+use crate::cuda::kernel::team::REDUCTION_BYTES;
+use crate::cuda::kernel::total::{Total, TotalKernel};
+use crate::cuda::{Function, Gpu, Launch, Queue};
+use crate::loss::{CudaEngine, Definition, Engine};
+use crate::workspace::{Region, Regions};
+use crate::{Reduction, Result};
+
+/// Units that fill a large GPU.
+const FULL_GPU: usize = 128 << 10;
+/// Labels that a unit's share of shared memory holds in f32, and still leaves the loads some cache.
+const UNIT_LABELS: usize = 12;
+/// Labels that a team of whole planes always has room for.
+const CUBE_LABELS: usize = 1024;
+/// Rounds whose labels are marked at a time in shared memory.
+const SHARED_WINDOW: usize = 8;
+/// Workspace, and cubes, for the rows whose labels do not fit there.
+const CROWDED_BYTES: usize = 32 << 20;
+const CROWDED_CUBES: usize = 128;
+
+/// One launch over the rows.
+#[derive(Clone, Copy, Debug)]
+struct Tier {
+    rows: RowPlan,
+    tables: Tables,
+    space: Space,
+    launch: Launch,
+}
+
+impl Tier {
+    /// Every row, with its tables in shared memory.
+    fn shared(problem: &Problem, shared_limit: usize) -> Result<Self> {
+        let &Problem { dtype, classes, width, .. } = problem;
+        let unit_labels = UNIT_LABELS * size_of::<f32>() / dtype.math().size();
+        // Small teams hide each other's waits for their labels, so a team is only as large as it
+        // takes to fill the GPU and to hold an eighth of the classes.
+        let team = (FULL_GPU / problem.rows.max(1)).max(width.min(classes / 8) / unit_labels).max(2 * PLANE as usize);
+        let team = std::env::var("LH_TEAM").map_or(team, |v| v.parse().unwrap());
+        let rows = RowPlan::streaming(dtype, classes, team);
+        let labels = (rows.team * unit_labels).max(if rows.teams_in_cube() == 1 { CUBE_LABELS } else { 0 });
+        let room = (shared_limit - REDUCTIONS * REDUCTION_BYTES) / rows.teams_in_cube();
+        let window = rows.rounds().min(SHARED_WINDOW);
+        let mut tables = Tables::new(&rows, width.min(labels), window);
+        while tables.bytes as usize > room {
+            tables = Tables::new(&rows, tables.capacity as usize * 7 / 8, window);
+        }
+        let mut launch = rows.launch(problem.rows, REDUCTIONS)?;
+        launch.shared_bytes += (rows.teams_in_cube() as u64 * tables.bytes) as u32;
+        Ok(Self { rows, tables, space: Space::Shared, launch })
+    }
+
+    /// The rows that had too many labels for that, with their tables in the workspace.
+    fn crowded(problem: &Problem) -> Result<Self> {
+        let rows = RowPlan::streaming_by(problem.dtype, problem.classes, MAX_CUBE);
+        let tables = Tables::new(&rows, problem.width, rows.rounds());
+        let cubes = (CROWDED_BYTES / tables.bytes as usize).clamp(1, CROWDED_CUBES).min(problem.rows);
+        Ok(Self { rows, tables, space: Space::Global, launch: rows.launch(cubes, REDUCTIONS)?.starting_early(true) })
+    }
+
+    fn all(problem: &Problem, shared_limit: usize) -> Result<(Self, Option<Self>)> {
+        let shared = Self::shared(problem, shared_limit)?;
+        let may_overflow = problem.width > shared.tables.capacity as usize;
+        Ok((shared, may_overflow.then(|| Self::crowded(problem)).transpose()?))
+    }
+
+    fn kernel(&self) -> MarginKernel {
+        MarginKernel { rows: self.rows.variant, space: self.space }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct CudaPlan {
+    tiers: [Option<(Tier, Function<MarginKernel>)>; 2],
+    total: Total,
+    crowded_tables: Region,
+    workspace_size: usize,
+}
+
+impl Engine for CudaPlan {
+    fn workspace_size(&self, _gradient: bool) -> usize {
+        self.workspace_size
+    }
+
+    fn variant(&self) -> String {
+        let tiers = self.tiers.iter().flatten();
+        tiers.map(|(tier, _)| format!("{}.labels-{}", tier.rows, tier.tables.capacity)).collect::<Vec<_>>().join(".")
+    }
+}
+
+impl CudaEngine<Problem> for CudaPlan {
+    fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
+        let (shared, crowded) = Tier::all(problem, gpu.shared_limit)?;
+        let mut regions = Regions::default();
+        let crowded_tables =
+            regions.add(&crowded.map_or([0; 2], |tier| [tier.launch.blocks as usize, tier.tables.bytes as usize]))?;
+        let adder = TotalKernel { operation: Problem::OPERATION, math: problem.dtype.math() };
+        let total = Total::new(gpu, adder, problem.rows, &mut regions)?;
+        let tiers = match crowded {
+            Some(crowded) => {
+                let [first, second] = gpu.load([shared.kernel(), crowded.kernel()])?;
+                [Some((shared, first)), Some((crowded, second))]
+            }
+            None => [Some((shared, gpu.load([shared.kernel()])?[0])), None],
+        };
+        Ok(Self { tiers, total, crowded_tables, workspace_size: regions.size() })
+    }
+
+    unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
+        let (row_losses, total_loss) =
+            if problem.reduction == Reduction::None { (run.loss, None) } else { (None, run.loss) };
+        let divisor = if problem.reduction == Reduction::Mean { problem.rows.max(1) } else { 1 };
+        for (tier, function) in self.tiers.iter().flatten() {
+            let job = Job {
+                rows: problem.rows as u64,
+                classes: problem.classes as u64,
+                width: problem.width as u64,
+                loss_factor: (1.0 / problem.classes as f64).to_bits(),
+                gradient_factor: (1.0 / (problem.classes as f64 * divisor as f64)).to_bits(),
+                cubes: tier.launch.blocks.into(),
+                crowded_tables: self.crowded_tables.within(run.workspace) as u64,
+                tables: tier.tables,
+                teams: tier.rows.teams(run.input, run.gradient),
+                ledger: self.total.ledger(run.workspace),
+                input: run.input.into(),
+                targets: run.labels.into(),
+                upstream: run.upstream.into(),
+                row_losses: row_losses.into(),
+                gradient: run.gradient.into(),
+            };
+            // SAFETY: the tensors are bound to these sizes, and the kernel checks the labels.
+            unsafe { queue.launch(*function, tier.launch, &job) }?;
+        }
+        // SAFETY: the tiers fill the ledger, and a reduced loss is one element.
+        unsafe { self.total.launch(queue, run.workspace, total_loss, divisor, problem.classes) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::cuda::compile::tests::assert_compile;
+    use std::collections::HashSet;
+
+    fn tiers(shared_limit: usize) -> impl Iterator<Item = Tier> {
+        let sizes = || (0..=27).flat_map(|power| [1 << power, (1 << power) / 3 + 1]);
+        let shapes = move || sizes().flat_map(move |classes| sizes().map(move |width| (classes, width)));
+        DType::FLOATS.iter().flat_map(|&dtype| [1, 300, 1 << 20].map(|rows| (dtype, rows))).flat_map(
+            move |(dtype, rows)| {
+                shapes().flat_map(move |(classes, width)| {
+                    let problem = Problem { dtype, rows, classes, width, reduction: Reduction::Mean };
+                    let (shared, crowded) = Tier::all(&problem, shared_limit).unwrap();
+                    [shared].into_iter().chain(crowded)
+                })
+            },
+        )
+    }
+
+    #[test]
+    fn tables_fit_shared_memory_and_their_offsets() {
+        for limit in [64 << 10, 99 << 10, 227 << 10] {
+            assert!(tiers(limit).all(|tier| tier.launch.shared_bytes as usize <= limit && tier.tables.bytes < 1 << 32));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC; scripts/check runs it"]
+    fn every_variant_compiles_for_every_architecture() {
+        let kernels: HashSet<_> = tiers(64 << 10).map(|tier| tier.kernel()).collect();
+        // For each type: short rows, long rows and crowded ones.
+        assert_eq!(kernels.len(), 4 * 3);
+        assert_compile(kernels);
+        assert_compile([DType::F32, DType::F64].map(|math| TotalKernel { operation: Problem::OPERATION, math }));
+    }
+}

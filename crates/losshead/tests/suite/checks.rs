@@ -1,0 +1,60 @@
+//! Comparing results, for every operation.
+
+use losshead::{DType, Result, bf16, f16};
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+pub const FLOATS: [DType; 4] = [DType::F16, DType::Bf16, DType::F32, DType::F64];
+
+/// The gradient is in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outputs {
+    pub loss: Vec<f64>,
+    pub gradient: Vec<f64>,
+}
+
+pub fn rounded(dtype: DType, x: f64) -> f64 {
+    match dtype {
+        DType::F16 => f16::from_f64(x).into(),
+        DType::Bf16 => bf16::from_f64(x).into(),
+        DType::F32 => (x as f32).into(),
+        _ => x,
+    }
+}
+
+/// What storing a result may add to its error: half a unit in the last place, and half the least subnormal.
+pub fn rounding_error(dtype: DType) -> (f64, f64) {
+    match dtype {
+        DType::F16 => (2f64.powi(-11), 2f64.powi(-25)),
+        DType::Bf16 => (2f64.powi(-8), 0.0),
+        _ => (0.0, 0.0),
+    }
+}
+
+/// Compares with figures that are given to six decimals, or seven digits.
+#[track_caller]
+pub fn assert_close(found: &[f64], expected: &[f64]) {
+    let agree = |(a, b): (&f64, &f64)| a == b || (b.is_finite() && (a - b).abs() <= 1e-6 * b.abs().max(1.0));
+    assert!(found.len() == expected.len() && found.iter().zip(expected).all(agree), "{found:?}, expected {expected:?}");
+}
+
+#[track_caller]
+pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.starts_with(start), "{message}");
+}
+
+pub fn for_cases<S: Strategy>(count: u32, cases: S, test: impl Fn(S::Value)) {
+    let config = Config {
+        cases: count,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 40,
+        ..Config::default()
+    };
+    let passes = |case| {
+        test(case);
+        Ok(())
+    };
+    TestRunner::new(config).run(&cases, passes).unwrap();
+}
