@@ -24,10 +24,14 @@ pub trait Real: SimdFloatElement + num_traits::Float + bytemuck::Pod + Send + Sy
     fn of_count(count: u32) -> Self;
     /// The nearest whole number, for a value from 0 to 2^22.
     fn small_whole(self) -> u32;
+    /// A count below 2^29 in the low bits of a normal number, so that it can travel among floats.
+    fn tag(count: u32) -> Self;
+    /// The inverse of [`Real::tag`], whatever the sign.
+    fn untagged(self) -> u32;
 }
 
 macro_rules! real {
-    ($type:ident, $terms:literal) => {
+    ($type:ident, $bits:ident, $terms:literal) => {
         impl Real for $type {
             const DIGITS: u32 = $type::MANTISSA_DIGITS;
             const BIAS: u32 = $type::MAX_EXP as u32 - 1;
@@ -52,11 +56,21 @@ macro_rules! real {
             fn small_whole(self) -> u32 {
                 (self + 1.0 / Self::EPSILON).to_bits() as u32 & ((1 << 23) - 1)
             }
+
+            #[inline(always)]
+            fn tag(count: u32) -> Self {
+                Self::from_bits(Self::to_bits(2.0) | <$bits>::from(count))
+            }
+
+            #[inline(always)]
+            fn untagged(self) -> u32 {
+                self.to_bits() as u32 & ((1 << 29) - 1)
+            }
         }
     };
 }
-real!(f32, 8);
-real!(f64, 14);
+real!(f32, u32, 8);
+real!(f64, u64, 14);
 
 const fn exp2_series<const TERMS: usize>() -> [f64; TERMS] {
     let mut series = [1.0; TERMS];

@@ -1,24 +1,38 @@
-//! With many labels, the thresholds are sorted into buckets of equal width. Most buckets hold one
-//! or none, so a score's bucket all but gives its rank. A crowded bucket costs a binary search.
+//! With many labels, the thresholds are sorted into buckets of equal width. Few buckets hold more
+//! than two, so one lookup ranks nearly every score. The rest cost a binary search in their bucket.
 
 use crate::cpu::math::{Real, Vector};
 use fearless_simd::Simd;
+use fearless_simd::prelude::*;
 use num_traits::Float;
 
 /// Scores that are ranked at a time.
-const RUN: usize = 256;
+const RUN: usize = 128;
 
 pub fn buckets_for(labels: usize, classes: usize) -> usize {
-    (8 * labels + 1024).min(classes / 4 + 2 * labels + 2).min(1 << 22)
+    (3 * labels + 2 + (classes / 16).min(512)).min(1 << 22)
 }
 
+/// The number of thresholds in earlier buckets, the last of those, and the next two. The number
+/// is a [`Real::tag`], and negative if the bucket holds more than two.
+type Bucket<F> = [F; 4];
+
 pub struct Ladder<'a, F> {
-    /// Zero, the thresholds in order, and +infinity.
+    /// Zero, the thresholds in order, and +infinity twice.
     pub sorted: &'a mut [F],
     /// By rank: the classes that have it, and later those that have it or more.
     pub tallies: &'a mut [u32],
-    /// The thresholds in earlier buckets, then all of them.
-    pub buckets: &'a mut [u32],
+    /// The thresholds before each bucket, then all of them.
+    pub firsts: &'a mut [u32],
+    pub buckets: &'a mut [Bucket<F>],
+}
+
+/// For each of some scores: its bucket, its rank, and the threshold just below it.
+struct Run<F> {
+    buckets: [Bucket<F>; RUN],
+    /// Tags.
+    ranks: [F; RUN],
+    nearest: [F; RUN],
 }
 
 /// A map from scores to buckets that never decreases.
@@ -63,83 +77,108 @@ impl<F: Real> Ladder<'_, F> {
         thresholds: &[F],
         above: &mut [u32],
     ) -> f64 {
-        let scale = Scale::new(thresholds, self.buckets.len() - 1);
+        let scale = Scale::new(thresholds, self.buckets.len());
         self.sort(scale, thresholds, above);
         self.tallies.fill(0);
-        let (mut ranks, mut nearest, mut total) = ([0u32; RUN], [F::of(0.0); RUN], 0.0);
-        for run in scores.chunks_mut(RUN) {
-            for (bucket, &score) in ranks.iter_mut().zip(&*run) {
-                *bucket = scale.bucket(score);
+        let mut run = Run { buckets: [self.buckets[0]; RUN], ranks: [F::of(0.0); RUN], nearest: [F::of(0.0); RUN] };
+        let mut total = 0.0;
+        for scores in scores.chunks_mut(RUN) {
+            self.rank::<S, V>(simd, scale, scores, &mut run);
+            for &rank in &run.ranks[..scores.len()] {
+                self.tallies[rank.untagged() as usize] += 1;
             }
-            for ((rank, nearest), &score) in ranks.iter_mut().zip(&mut nearest).zip(&*run) {
-                // SAFETY: the bucket is the scale's, and a rank is at most the number of thresholds.
-                unsafe {
-                    let found = self.rank(*rank as usize, score);
-                    *self.tallies.get_unchecked_mut(found) += 1;
-                    (*rank, *nearest) = (found as u32, *self.sorted.get_unchecked(found));
-                }
-            }
-            for ((score, nearest), &rank) in run.iter_mut().zip(&mut nearest).zip(&ranks) {
-                (*nearest, *score) = (*score - *nearest, F::of_count(rank));
+            for ((score, nearest), &rank) in scores.iter_mut().zip(&mut run.nearest).zip(&run.ranks) {
+                (*nearest, *score) = (*score - *nearest, F::of_count(rank.untagged()));
             }
             let (zero, mut sum) = (V::of(simd, 0.0), V::of(simd, 0.0));
-            for index in 0..run.len() / V::LEN {
-                sum += V::load(simd, run, index) * V::load(simd, &nearest, index).max(zero);
+            for index in 0..scores.len() / V::LEN {
+                sum += V::load(simd, scores, index) * V::load(simd, &run.nearest, index).max(zero);
             }
             total += sum.reduce_sum().widened();
         }
         total += self.accumulate();
-        for (above, &threshold) in above.iter_mut().zip(thresholds) {
-            // SAFETY: `sort` left the threshold's bucket there.
-            *above = self.tallies[unsafe { self.rank(*above as usize, threshold) } + 1];
+        for (above, thresholds) in above.chunks_mut(RUN).zip(thresholds.chunks(RUN)) {
+            let mut whole = [F::of(0.0); RUN];
+            whole[..thresholds.len()].copy_from_slice(thresholds);
+            self.rank::<S, V>(simd, scale, &whole[..thresholds.len().next_multiple_of(V::LEN)], &mut run);
+            for (above, rank) in above.iter_mut().zip(&run.ranks) {
+                *above = self.tallies[rank.untagged() as usize + 1];
+            }
         }
         total
     }
 
-    /// A counting sort, then a real one within each bucket. It leaves each threshold's bucket in `homes`.
+    /// A counting sort, then a real one within each bucket. `homes` is scratch.
     #[inline(always)]
     fn sort(&mut self, scale: Scale<F>, thresholds: &[F], homes: &mut [u32]) {
         for (home, &threshold) in homes.iter_mut().zip(thresholds) {
             *home = scale.bucket(threshold);
         }
-        self.buckets.fill(0);
-        homes.iter().for_each(|&home| self.buckets[home as usize] += 1);
+        let Self { sorted, firsts, buckets, .. } = self;
+        firsts.fill(0);
+        homes.iter().for_each(|&home| firsts[home as usize] += 1);
         let mut through_here = 0;
-        for bucket in &mut *self.buckets {
-            through_here += *bucket;
-            *bucket = through_here;
+        for first in &mut **firsts {
+            through_here += *first;
+            *first = through_here;
         }
         for (&home, &threshold) in homes.iter().zip(thresholds) {
-            self.sorted[self.buckets[home as usize] as usize] = threshold;
-            self.buckets[home as usize] -= 1;
+            sorted[firsts[home as usize] as usize] = threshold;
+            firsts[home as usize] -= 1;
         }
-        (self.sorted[0], self.sorted[thresholds.len() + 1]) = (F::of(0.0), Float::infinity());
-        for index in 1..thresholds.len() {
-            if self.sorted[index] > self.sorted[index + 1] {
-                let home = scale.bucket(self.sorted[index]) as usize;
-                let bucket = &mut self.sorted[1..][self.buckets[home] as usize..self.buckets[home + 1] as usize];
-                bucket.sort_unstable_by(|a, b| a.widened().total_cmp(&b.widened()));
+        sorted[0] = F::of(0.0);
+        sorted[thresholds.len() + 1..].fill(Float::infinity());
+        // One pass of exchanges orders every pair with no branch. Only fuller buckets need more.
+        let mut carried = sorted[1];
+        for index in 1..=thresholds.len() {
+            let next = sorted[index + 1];
+            sorted[index] = if next < carried { next } else { carried };
+            carried = if next > carried { next } else { carried };
+        }
+        for (bucket, range) in buckets.iter_mut().zip(firsts.windows(2)) {
+            let (first, is_full) = (range[0] as usize, range[1] - range[0] > 2);
+            if is_full {
+                sorted[first + 1..=range[1] as usize].sort_unstable_by(|a, b| a.widened().total_cmp(&b.widened()));
+            }
+            bucket[0] = if is_full { -F::tag(range[0]) } else { F::tag(range[0]) };
+            bucket[1..].copy_from_slice(&sorted[first..first + 3]);
+        }
+    }
+
+    /// Ranks whole vectors of scores, up to [`RUN`] in all. Copying whole buckets and transposing
+    /// them is several times faster than gathers are.
+    #[inline(always)]
+    fn rank<S: Simd, V: Vector<S, Element = F>>(&self, simd: S, scale: Scale<F>, scores: &[F], run: &mut Run<F>) {
+        let mut homes = [0; RUN];
+        for (home, &score) in homes.iter_mut().zip(scores) {
+            *home = scale.bucket(score);
+        }
+        for (copy, &home) in run.buckets.iter_mut().zip(&homes[..scores.len()]) {
+            // SAFETY: the scale gives only buckets that exist.
+            *copy = unsafe { *self.buckets.get_unchecked(home as usize) };
+        }
+        // The least subnormal has the bits of the integer 1.
+        let (zero, one) = (V::of(simd, 0.0), V::splat(simd, F::min_positive_value() * F::epsilon()));
+        for index in 0..scores.len() / V::LEN {
+            let four = &run.buckets.as_flattened()[4 * index * V::LEN..][..4 * V::LEN];
+            let (even, odd) = V::load(simd, four, 0).deinterleave(V::load(simd, four, 1));
+            let (later_even, later_odd) = V::load(simd, four, 2).deinterleave(V::load(simd, four, 3));
+            let ((first, lower), (below, upper)) = (even.deinterleave(later_even), odd.deinterleave(later_odd));
+            let score = V::load(simd, scores, index);
+            let (past_lower, past_upper) = (score.simd_gt(lower), score.simd_gt(upper));
+            let steps = past_lower.select(one, zero).to_bits() + past_upper.select(one, zero).to_bits();
+            V::from_bits(first.to_bits() + steps).store(&mut run.ranks, index);
+            past_upper.select(upper, past_lower.select(lower, below)).store(&mut run.nearest, index);
+
+            let mut open = (past_upper & first.simd_lt(zero)).to_bitmask();
+            while open != 0 {
+                let at = index * V::LEN + open.trailing_zeros() as usize;
+                let (from, end) = (run.ranks[at].untagged() as usize, self.firsts[homes[at] as usize + 1] as usize);
+                let rank = from + self.sorted[1..][from..end].partition_point(|&entry| entry < scores[at]);
+                (run.ranks[at], run.nearest[at]) = (F::tag(rank as u32), self.sorted[rank]);
+                open &= open - 1;
             }
         }
-    }
-
-    /// # Safety
-    ///
-    /// The thresholds must be sorted, and `bucket` must be the score's.
-    #[inline(always)]
-    unsafe fn rank(&self, bucket: usize, score: F) -> usize {
-        // SAFETY: no score is above the last entry, so the rank stays before it.
-        let is_above_next = |rank: usize| score > unsafe { *self.sorted.get_unchecked(rank + 1) };
-        // SAFETY: the scale gives only buckets that exist.
-        let mut rank = unsafe { *self.buckets.get_unchecked(bucket) } as usize;
-        rank += usize::from(is_above_next(rank));
-        if is_above_next(rank) { self.search(rank, bucket, score) } else { rank }
-    }
-
-    #[cold]
-    #[inline(always)]
-    fn search(&self, from: usize, bucket: usize, score: F) -> usize {
-        from + self.sorted[1..][from..self.buckets[bucket + 1] as usize].partition_point(|&entry| entry < score)
     }
 
     /// Makes the tallies cumulative, and returns the part of the terms that lies between

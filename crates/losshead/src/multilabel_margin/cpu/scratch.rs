@@ -16,6 +16,7 @@ pub struct Layout {
     above: Region,
     sorted: Region,
     tallies: Region,
+    firsts: Region,
     buckets: Region,
     pub size: usize,
 }
@@ -45,9 +46,10 @@ impl Layout {
             label_scores: regions.add(&[width, float])?,
             thresholds: regions.add(&[width, float])?,
             above: regions.add(&[width, word])?,
-            sorted: regions.add(&[width + 2, float])?,
+            sorted: regions.add(&[width + 3, float])?,
             tallies: regions.add(&[width + 1, word])?,
-            buckets: regions.add(&[buckets_for(width, classes) + 1, word])?,
+            firsts: regions.add(&[buckets_for(width, classes) + 1, word])?,
+            buckets: regions.add(&[buckets_for(width, classes), 4, float])?,
             size: regions.size(),
         })
     }
@@ -60,6 +62,7 @@ impl Layout {
         // SAFETY: the regions are disjoint, and any bits are a valid number.
         unsafe {
             let repeats = self.repeats.slice::<u32>(part);
+            let buckets = buckets_for(labels, repeats.len());
             Scratch {
                 scores: self.scores.slice(part),
                 labels: &mut self.labels.slice(part)[..labels],
@@ -67,9 +70,10 @@ impl Layout {
                 thresholds: &mut self.thresholds.slice(part)[..labels],
                 above: &mut self.above.slice(part)[..labels],
                 ladder: Ladder {
-                    sorted: &mut self.sorted.slice(part)[..labels + 2],
+                    sorted: &mut self.sorted.slice(part)[..labels + 3],
                     tallies: &mut self.tallies.slice(part)[..labels + 1],
-                    buckets: &mut self.buckets.slice(part)[..buckets_for(labels, repeats.len()) + 1],
+                    firsts: &mut self.firsts.slice(part)[..buckets + 1],
+                    buckets: &mut self.buckets.slice(part)[..buckets],
                 },
                 repeats,
             }
