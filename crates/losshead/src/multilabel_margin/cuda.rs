@@ -2,9 +2,8 @@
 
 use super::kernels::{Job, MarginKernel, REDUCTIONS, Tables};
 use super::{Problem, Run};
-use crate::cuda::kernel::ptx::{PLANE, Space};
-use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
-use crate::cuda::kernel::team::REDUCTION_BYTES;
+use crate::cuda::kernel::ptx::Space;
+use crate::cuda::kernel::row::RowPlan;
 use crate::cuda::kernel::total::{Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::{CudaEngine, Definition, Engine};
@@ -19,57 +18,74 @@ const UNIT_LABELS: usize = 12;
 const CUBE_LABELS: usize = 1024;
 /// Rounds whose labels are marked at a time in shared memory.
 const SHARED_WINDOW: usize = 8;
-/// Workspace, and cubes, for the rows whose labels do not fit there.
+/// For crowded rows whose tables do not fit in shared memory: the most workspace, and the most cubes.
 const CROWDED_BYTES: usize = 32 << 20;
 const CROWDED_CUBES: usize = 128;
 
 /// One launch over the rows.
 #[derive(Clone, Copy, Debug)]
 struct Tier {
+    kernel: MarginKernel,
     rows: RowPlan,
     tables: Tables,
-    space: Space,
     launch: Launch,
 }
 
+fn unit_labels(problem: &Problem) -> usize {
+    UNIT_LABELS * size_of::<f32>() / problem.dtype.math().size()
+}
+
 impl Tier {
-    /// Every row, with its tables in shared memory.
-    fn shared(problem: &Problem, shared_limit: usize) -> Result<Self> {
-        let &Problem { dtype, classes, width, .. } = problem;
-        let unit_labels = UNIT_LABELS * size_of::<f32>() / dtype.math().size();
-        // Small teams hide each other's waits for their labels, so a team is only as large as it
-        // takes to fill the GPU and to hold an eighth of the classes.
-        let team = (FULL_GPU / problem.rows.max(1)).max(width.min(classes / 8) / unit_labels).max(2 * PLANE as usize);
-        let team = std::env::var("LH_TEAM").map_or(team, |v| v.parse().unwrap());
-        let rows = RowPlan::streaming(dtype, classes, team);
-        let labels = (rows.team * unit_labels).max(if rows.teams_in_cube() == 1 { CUBE_LABELS } else { 0 });
-        let room = (shared_limit - REDUCTIONS * REDUCTION_BYTES) / rows.teams_in_cube();
-        let window = rows.rounds().min(SHARED_WINDOW);
-        let mut tables = Tables::new(&rows, width.min(labels), window);
+    /// With `teams` teams, and tables in shared memory for `labels` labels or as many as fit.
+    fn shared(rows: RowPlan, teams: usize, labels: usize, limit: usize, crowded_only: bool) -> Result<Self> {
+        let mut launch = rows.launch(teams, REDUCTIONS)?.starting_early(crowded_only);
+        let (room, window) =
+            ((limit - launch.shared_bytes as usize) / rows.teams_in_cube(), rows.rounds().min(SHARED_WINDOW));
+        let mut tables = Tables::new(&rows, labels, window);
         while tables.bytes as usize > room {
             tables = Tables::new(&rows, tables.capacity as usize * 7 / 8, window);
         }
-        let mut launch = rows.launch(problem.rows, REDUCTIONS)?;
         launch.shared_bytes += (rows.teams_in_cube() as u64 * tables.bytes) as u32;
-        Ok(Self { rows, tables, space: Space::Shared, launch })
+        Ok(Self {
+            kernel: MarginKernel { rows: rows.variant, space: Space::Shared, crowded_only },
+            rows,
+            tables,
+            launch,
+        })
     }
 
-    /// The rows that had too many labels for that, with their tables in the workspace.
-    fn crowded(problem: &Problem) -> Result<Self> {
-        let rows = RowPlan::streaming_by(problem.dtype, problem.classes, MAX_CUBE);
+    /// Every row. Each unit pays for the row's labels whatever its share of the classes, so a
+    /// team is only as large as it takes to fill the GPU and to hold an eighth of the classes.
+    fn first(problem: &Problem, shared_limit: usize) -> Result<Self> {
+        let &Problem { dtype, classes, width, .. } = problem;
+        let wanted = (FULL_GPU / problem.rows.max(1)).max(width.min(classes / 8) / unit_labels(problem));
+        let wanted = std::env::var("LH_TEAM").map_or(wanted, |v| v.parse().unwrap());
+        let rows = RowPlan::streaming(dtype, classes, wanted);
+        let labels = (rows.team * unit_labels(problem)).max(if rows.teams_in_cube() == 1 { CUBE_LABELS } else { 0 });
+        Self::shared(rows, problem.rows, width.min(labels), shared_limit, false)
+    }
+
+    /// The rows that had too many labels for that.
+    fn crowded(problem: &Problem, shared_limit: usize) -> Result<Self> {
+        let rows = RowPlan::streaming_by_cube(problem.dtype, problem.classes, problem.width / unit_labels(problem));
+        let tier = Self::shared(rows, problem.rows.min(FULL_GPU / rows.team), problem.width, shared_limit, true)?;
+        if tier.tables.capacity as usize == problem.width {
+            return Ok(tier);
+        }
         let tables = Tables::new(&rows, problem.width, rows.rounds());
         let cubes = (CROWDED_BYTES / tables.bytes as usize).clamp(1, CROWDED_CUBES).min(problem.rows);
-        Ok(Self { rows, tables, space: Space::Global, launch: rows.launch(cubes, REDUCTIONS)?.starting_early(true) })
+        let launch = rows.launch(cubes, REDUCTIONS)?.starting_early(true);
+        Ok(Self { kernel: MarginKernel { space: Space::Global, ..tier.kernel }, rows, tables, launch })
+    }
+
+    fn workspace_bytes(&self) -> usize {
+        if self.kernel.space == Space::Shared { 0 } else { self.launch.blocks as usize * self.tables.bytes as usize }
     }
 
     fn all(problem: &Problem, shared_limit: usize) -> Result<(Self, Option<Self>)> {
-        let shared = Self::shared(problem, shared_limit)?;
+        let shared = Self::first(problem, shared_limit)?;
         let may_overflow = problem.width > shared.tables.capacity as usize;
-        Ok((shared, may_overflow.then(|| Self::crowded(problem)).transpose()?))
-    }
-
-    fn kernel(&self) -> MarginKernel {
-        MarginKernel { rows: self.rows.variant, space: self.space }
+        Ok((shared, may_overflow.then(|| Self::crowded(problem, shared_limit)).transpose()?))
     }
 }
 
@@ -96,16 +112,15 @@ impl CudaEngine<Problem> for CudaPlan {
     fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
         let (shared, crowded) = Tier::all(problem, gpu.shared_limit)?;
         let mut regions = Regions::default();
-        let crowded_tables =
-            regions.add(&crowded.map_or([0; 2], |tier| [tier.launch.blocks as usize, tier.tables.bytes as usize]))?;
+        let crowded_tables = regions.add(&[crowded.map_or(0, |tier| tier.workspace_bytes())])?;
         let adder = TotalKernel { operation: Problem::OPERATION, math: problem.dtype.math() };
         let total = Total::new(gpu, adder, problem.rows, &mut regions)?;
         let tiers = match crowded {
             Some(crowded) => {
-                let [first, second] = gpu.load([shared.kernel(), crowded.kernel()])?;
+                let [first, second] = gpu.load([shared.kernel, crowded.kernel])?;
                 [Some((shared, first)), Some((crowded, second))]
             }
-            None => [Some((shared, gpu.load([shared.kernel()])?[0])), None],
+            None => [Some((shared, gpu.load([shared.kernel])?[0])), None],
         };
         Ok(Self { tiers, total, crowded_tables, workspace_size: regions.size() })
     }
@@ -122,6 +137,7 @@ impl CudaEngine<Problem> for CudaPlan {
                 loss_factor: (1.0 / problem.classes as f64).to_bits(),
                 gradient_factor: (1.0 / (problem.classes as f64 * divisor as f64)).to_bits(),
                 cubes: tier.launch.blocks.into(),
+                lh: std::env::var("LH").map_or(3, |v| v.parse().unwrap()),
                 crowded_tables: self.crowded_tables.within(run.workspace) as u64,
                 tables: tier.tables,
                 teams: tier.rows.teams(run.input, run.gradient),
@@ -171,9 +187,9 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
-        let kernels: HashSet<_> = tiers(64 << 10).map(|tier| tier.kernel()).collect();
-        // For each type: short rows, long rows and crowded ones.
-        assert_eq!(kernels.len(), 4 * 3);
+        let kernels: HashSet<_> = tiers(64 << 10).map(|tier| tier.kernel).collect();
+        // For each type: short rows, long rows and crowded ones with tables in either place.
+        assert_eq!(kernels.len(), 4 * 4);
         assert_compile(kernels);
         assert_compile([DType::F32, DType::F64].map(|math| TotalKernel { operation: Problem::OPERATION, math }));
     }

@@ -96,6 +96,12 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
+/// Asks for the global memory around an address to be brought to L2.
+#[cube]
+pub fn prefetch(address: u64) {
+    gpu_asm!("prefetch.global.L2 [{address}];", address = in(_) by_value::<u64>(address));
+}
+
 /// Adds to a 32-bit or 64-bit integer atomically.
 #[cube]
 pub fn atomic_add<T: Int>(address: u64, value: T, #[comptime] space: Space) {

@@ -6,7 +6,7 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{PLANE, Space, load, store};
+use super::ptx::{PLANE, Space, load, prefetch, store};
 use super::real::Real;
 use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
@@ -22,6 +22,8 @@ pub const MAX_CUBE: usize = 1024;
 const SHARED_CUBE: usize = 256;
 /// Items in each unit for rows so short that vectors would gain nothing.
 const SHORT_ITEMS: usize = 4;
+/// A sector of f32.
+const LEAST_TEAM: usize = 8;
 /// The ends of a row of 16-bit elements need 14 units.
 const LEAST_VECTOR_TEAM: usize = 16;
 
@@ -75,27 +77,30 @@ impl RowPlan {
         };
         let team = match length.div_ceil(items) {
             few if few <= plane => {
-                few.next_power_of_two().max(if items == SHORT_ITEMS { 8 } else { LEAST_VECTOR_TEAM })
+                few.next_power_of_two().max(if items == SHORT_ITEMS { LEAST_TEAM } else { LEAST_VECTOR_TEAM })
             }
             many => many.next_multiple_of(plane),
         };
         Self { variant: RowVariant { dtype, items, streamed: team > MAX_CUBE }, team: team.min(MAX_CUBE), length }
     }
 
-    /// For a kernel that never needs a whole row at once. The team is about `team` units, if
-    /// the row is long enough for them.
-    pub fn streaming(dtype: DType, length: usize, team: usize) -> Self {
+    /// For a kernel that never needs a whole row at once. The team is a power of two: `wanted`
+    /// units or more, if the row is long enough for them.
+    pub fn streaming(dtype: DType, length: usize, wanted: usize) -> Self {
         let whole = Self::new(dtype, length);
-        if !whole.variant.has_vectors() {
-            return whole;
-        }
-        Self::streaming_by(dtype, length, team.min(length.div_ceil(streamed_items(dtype))).max(LEAST_VECTOR_TEAM))
+        let (items, least) = if whole.variant.has_vectors() {
+            (streamed_items(dtype), LEAST_VECTOR_TEAM)
+        } else {
+            (SHORT_ITEMS, LEAST_TEAM)
+        };
+        let team = wanted.min(length.div_ceil(items)).next_power_of_two().clamp(least, MAX_CUBE);
+        Self { variant: RowVariant { dtype, items, streamed: true }, team, length }
     }
 
-    /// The same, with at least `team` units however short the row is.
-    pub fn streaming_by(dtype: DType, length: usize, team: usize) -> Self {
-        let variant = RowVariant { dtype, items: streamed_items(dtype), streamed: true };
-        Self { variant, team: team.next_power_of_two().min(MAX_CUBE), length }
+    /// The same with a whole cube of `wanted` units or more, however short the row is.
+    pub fn streaming_by_cube(dtype: DType, length: usize, wanted: usize) -> Self {
+        let team = wanted.next_power_of_two().clamp(2 * PLANE as usize, MAX_CUBE);
+        Self { variant: RowVariant { dtype, items: streamed_items(dtype), streamed: true }, team, length }
     }
 
     pub fn rounds(&self) -> usize {
@@ -215,21 +220,29 @@ impl Member {
     }
 
     /// The round, the unit and the slot in which [`Member::load`] puts a row's element.
+    /// The team must be a power of two.
     pub fn locate(&self, row: &Row, index: u32) -> (u32, u32, u32) {
         let (items, width) = comptime![(self.variant.items as u32, self.variant.vector_width() as u32)];
-        let (mut round, mut unit, mut slot) =
-            (index / self.units / items, index % self.units, index / self.units % items);
+        let (shift, mask) = (u32::trailing_zeros(self.units), self.units - 1);
+        let (mut round, mut unit, mut slot) = ((index >> shift) / items, index & mask, (index >> shift) % items);
         if self.vectorized {
             let split = self.split(row, 0u32);
             // In the head this wraps round, and so is out of range too.
             let (vector, within) = ((index - split.head) / width, (index - split.head) % width);
-            let (turn, is_end) = (vector / self.units * width, vector >= split.vectors);
+            let (turn, is_end) = ((vector >> shift) * width, vector >= split.vectors);
             round = select(is_end, 0u32, turn / items);
-            unit =
-                select(is_end, select(index < split.head, index, index - split.vectors * width), vector % self.units);
+            unit = select(is_end, select(index < split.head, index, index - split.vectors * width), vector & mask);
             slot = select(is_end, items, turn % items + within);
         }
         (round, unit, slot)
+    }
+
+    /// Starts a round of a dense row on its way to the cache, at no cost in registers.
+    pub fn prefetch(&self, row: &Row, round: u32) {
+        let index = (round * self.units + self.unit) * comptime![self.variant.items as u32];
+        if index < row.length && row.step == comptime![self.variant.dtype.size() as u64] {
+            prefetch(row.address + index as u64 * row.step);
+        }
     }
 
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.

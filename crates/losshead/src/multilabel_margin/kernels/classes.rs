@@ -3,8 +3,8 @@
 use super::Job;
 use super::labels::Ladder;
 use super::sorted::{climb, first_step};
-use super::tables::{Memory, entry, skewed};
-use crate::cuda::kernel::ptx::{atomic_add, fetch_update};
+use super::tables::{Memory, entry, index_of, skewed, unskewed};
+use crate::cuda::kernel::ptx::{Space, atomic_add, fetch_update};
 use crate::cuda::kernel::real::{Real, constant, is_poison};
 use crate::cuda::kernel::row::{Member, Row, RowVariant};
 use crate::cuda::kernel::team::sync_team;
@@ -15,10 +15,11 @@ use cubecl_core::prelude::*;
 pub const CLEAN: u32 = 0;
 pub const REPEATS: u32 = 1;
 pub const POISON: u32 = 2;
+/// Searches that a unit runs side by side. More would spill registers.
+const TOGETHER: usize = 9;
 
-/// Tallies the rank of each class that is not a label, and writes its gradient. `scores` holds
-/// the first round. Returns what this unit found, and its share of the loss that lies between
-/// each score and the threshold just below it.
+/// Tallies the rank of each class that is not a label, and writes its gradient. Returns what this
+/// unit found, and its share of the loss that lies between each score and the threshold just below it.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "CubeCL has no closures to capture them")]
 pub fn rank_classes<F: Real>(
@@ -29,64 +30,96 @@ pub fn rank_classes<F: Real>(
     input: &Row,
     output: &Row,
     factor: F,
-    scores: &mut Array<F>,
     #[comptime] variant: RowVariant,
 ) -> (u32, f64) {
     let (masked, slots) = (constant::<F>(f64::NEG_INFINITY), comptime![variant.slots()]);
-    let last = entry::<F>(ladder.thresholds, skewed(ladder.count));
-    let (mut has_repeats, mut has_poison, mut loss) = (false.runtime(), false.runtime(), 0.0f64.runtime());
-    let (mut window_start, mut window_end) = (0u32.runtime(), 0u32.runtime());
-    for round in 0..member.rounds {
-        if round == window_end {
-            window_start = round;
-            window_end = round + job.tables.window as u32;
-            has_repeats |= mark::<F>(memory, member, ladder, input, window_start, job.tables.window as u32);
-        }
-        let marks = memory.get::<u32>(memory.marks + ((round - window_start) * member.units + member.unit) * 4);
-        let mut places = Array::<u32>::new(slots);
-        #[unroll]
-        for k in 0..slots {
-            has_poison |= is_poison::<F>(scores[k]);
-            scores[k] = select(marks & comptime![1u32 << k] == 0, scores[k], masked);
-            places[k] = ladder.thresholds;
-        }
-        let mut step = first_step(ladder.count);
-        while step > 0 {
-            let stride = entry::<F>(0u32, skewed(step));
+    let (mut found, mut loss) = (CLEAN.runtime(), 0.0f64.runtime());
+    let window = job.tables.window as u32;
+    for start in range_stepped(0u32, member.rounds, window) {
+        found = found.max(mark::<F>(memory, member, ladder, input, start, window));
+        for round in start..member.rounds.min(start + window) {
+            let mut values = Array::<F>::new(slots);
+            if job.lh & 1 != 0 {
+                member.prefetch(input, round + 1);
+            }
+            member.load::<F>(input, round, masked, &mut values);
+            let marks = memory.get::<u32>(memory.marks + ((round - start) * member.units + member.unit) * 4);
+            let mut has_poison = false.runtime();
             #[unroll]
             for k in 0..slots {
-                places[k] = climb::<F>(memory, places[k], stride, last, scores[k]);
+                has_poison |= is_poison::<F>(values[k]);
+                values[k] = select(marks & comptime![1u32 << k] == 0, values[k], masked);
             }
-            step /= 2;
-        }
-        let mut sum = F::new(0.0);
-        #[unroll]
-        for k in 0..slots {
-            let rank = F::cast_from(ladder.rank::<F>(places[k]));
-            // Rank 0 has a threshold of 0, so that a masked score adds no NaN.
-            sum = fma(rank, (scores[k] - memory.get::<F>(places[k])).max(F::new(0.0)), sum);
-            scores[k] = rank * factor;
-        }
-        #[unroll]
-        for k in 0..slots {
-            if places[k] != ladder.thresholds {
-                let tally = memory.address(places[k] + (ladder.tallies - ladder.thresholds));
-                atomic_add::<u32>(tally, 1u32, comptime![memory.space]);
+            found = select(has_poison, POISON, found);
+            let mut sum = F::new(0.0);
+            #[unroll]
+            for part in 0..comptime![slots.div_ceil(TOGETHER)] {
+                let (first, count) = comptime![(part * TOGETHER, TOGETHER.min(slots - part * TOGETHER))];
+                sum += rank_some::<F>(memory, ladder, &mut values, factor, first, count);
             }
-        }
-        loss += f64::cast_from(sum);
-        member.store::<F>(output, round, &*scores);
-        if round + 1 < member.rounds {
-            member.load::<F>(input, round + 1, masked, scores);
+            loss += f64::cast_from(sum);
+            member.store::<F>(output, round, &values);
         }
     }
-    (select(has_poison, POISON, select(has_repeats, REPEATS, CLEAN)), loss)
+    (found, loss)
 }
 
-/// For a window of rounds, sets a bit for each slot that holds a label. Returns whether this
-/// unit found one set already.
+/// Turns `count` scores from `first` on into their gradients, and returns their part of the loss.
 #[cube]
-fn mark<F: Real>(memory: &Memory, member: &Member, ladder: &Ladder, input: &Row, start: u32, window: u32) -> bool {
+fn rank_some<F: Real>(
+    memory: &Memory,
+    ladder: &Ladder,
+    values: &mut Array<F>,
+    factor: F,
+    #[comptime] first: usize,
+    #[comptime] count: usize,
+) -> F {
+    let (mut places, mut ranks) = (Array::<u32>::new(count), Array::<u32>::new(count));
+    #[unroll]
+    for k in 0..count {
+        places[k] = ladder.thresholds;
+    }
+    let (last, mut step) = (entry::<F>(ladder.thresholds, skewed(ladder.count)), first_step(ladder.count));
+    while step > 0 {
+        let stride = entry::<F>(0u32, skewed(step));
+        #[unroll]
+        for k in 0..count {
+            places[k] = climb::<F>(memory, places[k], stride, last, values[comptime![first + k]]);
+        }
+        step /= 2;
+    }
+    #[unroll]
+    for k in 0..count {
+        // In shared memory, lanes that add 1 to the same word do it as one.
+        if comptime![memory.space == Space::Shared].runtime() || places[k] != ladder.thresholds {
+            let tally = memory.address(places[k] + (ladder.tallies - ladder.thresholds));
+            atomic_add::<u32>(tally, 1u32, comptime![memory.space]);
+        }
+        // Rank 0 has a threshold of 0, so that a masked score adds no NaN.
+        let at = comptime![first + k];
+        values[at] = (values[at] - memory.get::<F>(places[k])).max(F::new(0.0));
+        ranks[k] = index_of::<F>(ladder.thresholds, places[k]);
+    }
+    if skewed(ladder.count) != ladder.count {
+        #[unroll]
+        for k in 0..count {
+            ranks[k] = unskewed(ranks[k]);
+        }
+    }
+    let mut sum = F::new(0.0);
+    #[unroll]
+    for k in 0..count {
+        let (at, rank) = (comptime![first + k], F::cast_from(ranks[k]));
+        sum = fma(rank, values[at], sum);
+        values[at] = rank * factor;
+    }
+    sum
+}
+
+/// For a window of rounds, sets a bit for each slot that holds a label. One that is set
+/// already is a repeat.
+#[cube]
+fn mark<F: Real>(memory: &Memory, member: &Member, ladder: &Ladder, input: &Row, start: u32, window: u32) -> u32 {
     for round in 0..window {
         memory.set::<u32>(memory.marks + (round * member.units + member.unit) * 4, 0u32);
     }
@@ -100,5 +133,5 @@ fn mark<F: Real>(memory: &Memory, member: &Member, ladder: &Ladder, input: &Row,
         }
     }
     sync_team(member.units);
-    has_repeats
+    select(has_repeats, REPEATS, CLEAN)
 }

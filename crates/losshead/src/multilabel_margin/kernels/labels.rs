@@ -107,11 +107,6 @@ impl Ladder {
         Ladder { count, thresholds, tallies }
     }
 
-    /// The rank for the place of a threshold.
-    pub fn rank<F: Real>(&self, place: u32) -> u32 {
-        unskewed(index_of::<F>(self.thresholds, place))
-    }
-
     fn tally_at<F: Real>(&self, rank: u32) -> u32 {
         entry::<F>(self.tallies, skewed(rank))
     }
@@ -159,7 +154,10 @@ impl Ladder {
             let label = memory.get::<u32>(entry::<F>(memory.labels, position));
             let score = read::<F>(input.address + label as u64 * input.step, dtype);
             let threshold = score - F::new(1.0);
-            let below = self.rank::<F>(search::<F>(memory, self.thresholds, self.count, threshold, true));
+            let below = unskewed(index_of::<F>(
+                self.thresholds,
+                search::<F>(memory, self.thresholds, self.count, threshold, true),
+            ));
             // Only poison can be above every threshold, its own included.
             let above = memory.get::<u32>(self.tally_at::<F>(self.count.min(below + 1)));
             memory.set::<u32>(entry::<F>(memory.labels, position), above);

@@ -1,8 +1,8 @@
 //! The CUDA kernel: a team for each row. `docs/multilabel-margin.md` explains the method.
 //!
 //! A label's *threshold* is its score less one, and a class's *rank* is the number of thresholds
-//! below its score. Rows are first tried with their tables in shared memory. Those with too many
-//! labels for that are *crowded*, and a second launch does them with tables in the workspace.
+//! below its score. Rows are first tried with tables that suit most of them. Those with too
+//! many labels for that are *crowded*, and a second launch does them with tables for the whole width.
 
 mod classes;
 mod labels;
@@ -37,6 +37,7 @@ pub struct Job {
     /// Likewise, to give its part of the caller's result.
     pub gradient_factor: u64,
     pub cubes: u64,
+    pub lh: u64,
     pub crowded_tables: u64,
     pub tables: Tables,
     pub teams: Teams,
@@ -54,13 +55,15 @@ pub struct MarginKernel {
     pub rows: RowVariant,
     /// Where the tables are.
     pub space: Space,
+    /// It is the second launch.
+    pub crowded_only: bool,
 }
 
 impl Kernel for MarginKernel {
     type Arguments = Job;
 
     fn name(&self) -> &'static str {
-        if self.space == Space::Shared { "losshead_margin_rows" } else { "losshead_margin_crowded_rows" }
+        if self.crowded_only { "losshead_margin_crowded_rows" } else { "losshead_margin_rows" }
     }
 
     fn max_block(&self) -> u32 {
@@ -69,8 +72,8 @@ impl Kernel for MarginKernel {
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {
         match self.rows.dtype {
-            DType::F64 => row::rows::expand::<f64>(scope, job, self.rows, self.space),
-            _ => row::rows::expand::<f32>(scope, job, self.rows, self.space),
+            DType::F64 => row::rows::expand::<f64>(scope, job, self.rows, self.space, self.crowded_only),
+            _ => row::rows::expand::<f32>(scope, job, self.rows, self.space, self.crowded_only),
         }
     }
 }

@@ -19,10 +19,15 @@ const CROWDED: u32 = NO_FAULT - 1;
 const END: i64 = -1;
 
 #[cube]
-pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant, #[comptime] space: Space) {
+pub fn rows<F: Real>(
+    job: &Job,
+    #[comptime] variant: RowVariant,
+    #[comptime] space: Space,
+    #[comptime] crowded_only: bool,
+) {
     let member = Member::new(&job.teams, variant);
     admit_next_kernel();
-    if comptime![space == Space::Shared] {
+    if comptime![!crowded_only] {
         solve::<F>(job, &member, member.row, variant, space);
     } else {
         let (rows, cubes) = (job.rows as u32, job.cubes as u32);
@@ -56,8 +61,9 @@ fn solve<F: Real>(job: &Job, member: &Member, row: u32, #[comptime] variant: Row
     let memory = Memory::new(job, member, space);
     let input =
         Row { address: job.input.at(0u32, row), step: job.input.stride2, length: select(is_real, classes, 0u32) };
-    let mut scores = Array::<F>::new(comptime![variant.slots()]);
-    member.load::<F>(&input, 0u32, constant::<F>(f64::NEG_INFINITY), &mut scores);
+    if job.lh & 2 != 0 {
+        member.prefetch(&input, 0u32);
+    }
     let mut upstream = F::new(0.0);
     if is_real {
         upstream = job.upstream.upstream::<F>(row);
@@ -79,7 +85,7 @@ fn solve<F: Real>(job: &Job, member: &Member, row: u32, #[comptime] variant: Row
         Row { address: job.gradient.at(0u32, row), step: job.gradient.stride2, length: select(writes, classes, 0u32) };
 
     let ladder = Ladder::new::<F>(&memory, member, count);
-    let (found, near) = rank_classes::<F>(job, &memory, member, &ladder, &input, &output, factor, &mut scores, variant);
+    let (found, near) = rank_classes::<F>(job, &memory, member, &ladder, &input, &output, factor, variant);
     let found = reduce::<u32>(found, Combine::Max, member.units, 1usize);
     sync_plane();
     let between = ladder.accumulate::<F>(&memory, member);

@@ -49,6 +49,10 @@ pub fn margin_with_any_number_of_labels_matches_the_reference(rig: &Rig) {
         }
     }
     assert_matches(rig, &Case::random(0, [1, 9000], 6000));
+    // No shared memory holds tables for this width.
+    for (seed, dtype) in (0..).zip(FLOATS) {
+        assert_matches(rig, &Case { width: 20_000, ..Case::random(seed, [3, 900], 1500).with_dtype(dtype) });
+    }
 }
 
 pub fn margin_keeps_its_precision_at_an_offset_and_near_zero(rig: &Rig) {
@@ -70,9 +74,7 @@ pub fn margin_keeps_its_precision_at_an_offset_and_near_zero(rig: &Rig) {
 /// Small teams, and more rows than one cube adds up.
 pub fn margin_of_many_rows_matches_the_reference(rig: &Rig) {
     assert_matches(rig, &Case { reduction: Reduction::Mean, ..Case::random(9, [8300, 5], 3) });
-    let mut case = Case::random(10, [140, 40], 300);
-    case.reduction = Reduction::Sum;
-    assert_matches(rig, &case);
+    assert_matches(rig, &Case { reduction: Reduction::Sum, ..Case::random(10, [140, 40], 300) });
 }
 
 pub fn margin_gives_the_same_bits_from_every_call(rig: &Rig) {
@@ -94,9 +96,17 @@ pub fn margin_gives_the_same_bits_from_every_call(rig: &Rig) {
 }
 
 pub fn margin_of_thousands_of_labels_is_exact_and_repeats(rig: &Rig) {
-    for (shape, labels) in
-        [([3000, 1000], 10), ([2100, 2501], 16), ([20, 4096], 1024), ([1, 20_000], 13_000), ([2, 300_000], 200)]
-    {
+    for (shape, labels) in [
+        ([3000, 1000], 10),
+        ([9000, 1001], 3),
+        ([20_000, 90], 5),
+        ([9000, 200], 200),
+        ([140, 3000], 20_000),
+        ([2100, 2501], 16),
+        ([20, 4096], 1024),
+        ([1, 20_000], 13_000),
+        ([2, 300_000], 200),
+    ] {
         let case = Case { reduction: Reduction::Mean, ..Case::random(11, shape, labels) };
         let first = assert_matches(rig, &case);
         for threads in [1, 5] {
