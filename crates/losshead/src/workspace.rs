@@ -40,6 +40,11 @@ impl Regions {
 }
 
 impl Region {
+    #[cfg(feature = "cuda")]
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
     /// The region's address in the workspace at `workspace`.
     pub fn within(self, workspace: usize) -> usize {
         workspace.next_multiple_of(ALIGNMENT) + self.offset

@@ -47,7 +47,7 @@ impl Recipe {
         let tiles = longest / plane + 1;
         // Tiles that share a multiprocessor slow each other, so a small batch spreads out.
         let most_tiles = if batch * tiles <= FEW_TILES { 2 } else { kernels::sweep_tiles(dtype.math()) };
-        let sweep_tiles = tiles.min(std::env::var("LH_PLANES").map_or(most_tiles, |v| v.parse().unwrap()));
+        let sweep_tiles = tiles.min(most_tiles);
         let sizes = Sizes {
             frames: frames as u64,
             batch: batch as u64,
@@ -68,7 +68,6 @@ impl Recipe {
             posterior_units: (tiles * plane)
                 .max(batch.div_ceil(2).next_multiple_of(plane))
                 .min(kernels::POSTERIOR_UNITS as usize) as u64,
-            lh: std::env::var("LH").map_or(7, |v| v.parse().unwrap()),
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
         Self { sizes, rows: RowPlan::new(dtype, classes), sums, labels, widest }
@@ -93,11 +92,11 @@ impl Recipe {
         let starts_units = kernels::STARTS_UNITS as usize;
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
         // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
-        let follows_rows = rows > 0 && self.sizes.lh & 4 != 0;
+        let follows_rows = rows > 0;
         // Cubes that start on a full GPU crowd onto the first multiprocessors to fall free.
-        let sweeps_early = follows_rows && rows * self.rows.team <= ROOMY_UNITS && self.sizes.lh & 1 != 0;
+        let sweeps_early = follows_rows && rows * self.rows.team <= ROOMY_UNITS;
         let mut of_rows = self.rows.launch(rows, kernels::ROW_REDUCTIONS)?;
-        if sweeps_early && self.sizes.lh & 8 == 0 {
+        if sweeps_early {
             // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
         }

@@ -72,6 +72,7 @@ functions!(Api {
     cuEventSynchronize(Handle);
     cuMemHostAlloc(*mut usize, usize, c_uint);
     cuMemcpyHtoDAsync_v2(usize, usize, usize, Handle);
+    cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemPoolCreate(*mut Handle, *const PoolProperties);
     cuMemPoolSetAttribute(Handle, c_int, *mut u64);
     cuMemAllocFromPoolAsync(*mut usize, usize, Handle, Handle);

@@ -123,6 +123,19 @@ impl Queue {
         }
     }
 
+    /// Sets device memory to zero.
+    ///
+    /// # Safety
+    ///
+    /// The context must be current, and the memory ours.
+    pub unsafe fn clear(&self, address: usize, bytes: usize) -> Result {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's duty is the same.
+        unsafe { call!(self.gpu.driver, cuMemsetD8Async(address, 0, bytes, self.stream)) }
+    }
+
     /// Copies those integer tensors that are on the host to `destination`, in one transfer, and
     /// points them at their copies. Each comes with its name and its rows and columns.
     ///

@@ -1,9 +1,9 @@
 //! Chooses the CUDA kernels, lays out their workspace and launches them.
 
-use super::kernels::{Job, MarginKernel, REDUCTIONS, Tables};
+use super::kernels::{Job, MarginKernel, Parts, REDUCTIONS, REPORT_BYTES, Tables};
 use super::{Problem, Run};
 use crate::cuda::kernel::ptx::Space;
-use crate::cuda::kernel::row::RowPlan;
+use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
 use crate::cuda::kernel::total::{Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::{CudaEngine, Definition, Engine};
@@ -14,11 +14,8 @@ use crate::{Reduction, Result};
 const FULL_GPU: usize = 128 << 10;
 /// Labels that a unit's share of shared memory holds in f32, and still leaves the loads some cache.
 const UNIT_LABELS: usize = 12;
-/// Labels that a team of whole planes always has room for.
-const CUBE_LABELS: usize = 1024;
-/// Rounds whose labels are marked at a time in shared memory.
-const SHARED_WINDOW: usize = 8;
-/// For crowded rows whose tables do not fit in shared memory: the most workspace, and the most cubes.
+/// For crowded rows whose tables do not fit in shared memory: the workspace, unless a byte for
+/// each score is more, and the most cubes.
 const CROWDED_BYTES: usize = 32 << 20;
 const CROWDED_CUBES: usize = 128;
 
@@ -28,6 +25,8 @@ struct Tier {
     kernel: MarginKernel,
     rows: RowPlan,
     tables: Tables,
+    /// Cubes for each row.
+    parts: usize,
     launch: Launch,
 }
 
@@ -39,17 +38,21 @@ impl Tier {
     /// With `teams` teams, and tables in shared memory for `labels` labels or as many as fit.
     fn shared(rows: RowPlan, teams: usize, labels: usize, limit: usize, crowded_only: bool) -> Result<Self> {
         let mut launch = rows.launch(teams, REDUCTIONS)?.starting_early(crowded_only);
-        let (room, window) =
-            ((limit - launch.shared_bytes as usize) / rows.teams_in_cube(), rows.rounds().min(SHARED_WINDOW));
+        // The marks take at most 16 KiB.
+        let (room, window) = (
+            (limit - launch.shared_bytes as usize) / rows.teams_in_cube(),
+            rows.rounds().min((4096 / rows.team).clamp(4, 16)),
+        );
         let mut tables = Tables::new(&rows, labels, window);
         while tables.bytes as usize > room {
-            tables = Tables::new(&rows, tables.capacity as usize * 7 / 8, window);
+            tables = Tables::new(&rows, tables.capacity as usize * 15 / 16, window);
         }
         launch.shared_bytes += (rows.teams_in_cube() as u64 * tables.bytes) as u32;
         Ok(Self {
             kernel: MarginKernel { rows: rows.variant, space: Space::Shared, crowded_only },
             rows,
             tables,
+            parts: 1,
             launch,
         })
     }
@@ -61,8 +64,12 @@ impl Tier {
         let wanted = (FULL_GPU / problem.rows.max(1)).max(width.min(classes / 8) / unit_labels(problem));
         let wanted = std::env::var("LH_TEAM").map_or(wanted, |v| v.parse().unwrap());
         let rows = RowPlan::streaming(dtype, classes, wanted);
-        let labels = (rows.team * unit_labels(problem)).max(if rows.teams_in_cube() == 1 { CUBE_LABELS } else { 0 });
-        Self::shared(rows, problem.rows, width.min(labels), shared_limit, false)
+        // The largest team has a multiprocessor to itself.
+        let labels = if rows.team == MAX_CUBE { 2 * rows.team } else { rows.team } * unit_labels(problem);
+        let is_sparse = rows.team == MAX_CUBE && problem.rows < FULL_GPU / MAX_CUBE;
+        let parts =
+            if is_sparse { (2 * FULL_GPU / MAX_CUBE / problem.rows.max(1)).min(rows.rounds() / 2).max(1) } else { 1 };
+        Ok(Self { parts, ..Self::shared(rows, problem.rows * parts, width.min(labels), shared_limit, false)? })
     }
 
     /// The rows that had too many labels for that.
@@ -73,9 +80,10 @@ impl Tier {
             return Ok(tier);
         }
         let tables = Tables::new(&rows, problem.width, rows.rounds());
-        let cubes = (CROWDED_BYTES / tables.bytes as usize).clamp(1, CROWDED_CUBES).min(problem.rows);
+        let bytes = CROWDED_BYTES.max(problem.rows * problem.classes);
+        let cubes = (bytes / tables.bytes as usize).clamp(1, CROWDED_CUBES).min(problem.rows);
         let launch = rows.launch(cubes, REDUCTIONS)?.starting_early(true);
-        Ok(Self { kernel: MarginKernel { space: Space::Global, ..tier.kernel }, rows, tables, launch })
+        Ok(Self { kernel: MarginKernel { space: Space::Global, ..tier.kernel }, rows, tables, parts: 1, launch })
     }
 
     fn workspace_bytes(&self) -> usize {
@@ -94,6 +102,8 @@ pub struct CudaPlan {
     tiers: [Option<(Tier, Function<MarginKernel>)>; 2],
     total: Total,
     crowded_tables: Region,
+    counters: Region,
+    reports: Region,
     workspace_size: usize,
 }
 
@@ -104,7 +114,10 @@ impl Engine for CudaPlan {
 
     fn variant(&self) -> String {
         let tiers = self.tiers.iter().flatten();
-        tiers.map(|(tier, _)| format!("{}.labels-{}", tier.rows, tier.tables.capacity)).collect::<Vec<_>>().join(".")
+        tiers
+            .map(|(tier, _)| format!("{}.parts-{}.labels-{}", tier.rows, tier.parts, tier.tables.capacity))
+            .collect::<Vec<_>>()
+            .join(".")
     }
 }
 
@@ -113,6 +126,9 @@ impl CudaEngine<Problem> for CudaPlan {
         let (shared, crowded) = Tier::all(problem, gpu.shared_limit)?;
         let mut regions = Regions::default();
         let crowded_tables = regions.add(&[crowded.map_or(0, |tier| tier.workspace_bytes())])?;
+        let parted_rows = if shared.parts > 1 { problem.rows } else { 0 };
+        let counters = regions.add(&[parted_rows, shared.tables.capacity as usize + 1, size_of::<u32>()])?;
+        let reports = regions.add(&[parted_rows, shared.parts, REPORT_BYTES])?;
         let adder = TotalKernel { operation: Problem::OPERATION, math: problem.dtype.math() };
         let total = Total::new(gpu, adder, problem.rows, &mut regions)?;
         let tiers = match crowded {
@@ -122,13 +138,15 @@ impl CudaEngine<Problem> for CudaPlan {
             }
             None => [Some((shared, gpu.load([shared.kernel])?[0])), None],
         };
-        Ok(Self { tiers, total, crowded_tables, workspace_size: regions.size() })
+        Ok(Self { tiers, total, crowded_tables, counters, reports, workspace_size: regions.size() })
     }
 
     unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
         let (row_losses, total_loss) =
             if problem.reduction == Reduction::None { (run.loss, None) } else { (None, run.loss) };
         let divisor = if problem.reduction == Reduction::Mean { problem.rows.max(1) } else { 1 };
+        // SAFETY: the region is within the workspace.
+        unsafe { queue.clear(self.counters.within(run.workspace), self.counters.bytes()) }?;
         for (tier, function) in self.tiers.iter().flatten() {
             let job = Job {
                 rows: problem.rows as u64,
@@ -137,9 +155,14 @@ impl CudaEngine<Problem> for CudaPlan {
                 loss_factor: (1.0 / problem.classes as f64).to_bits(),
                 gradient_factor: (1.0 / (problem.classes as f64 * divisor as f64)).to_bits(),
                 cubes: tier.launch.blocks.into(),
-                lh: std::env::var("LH").map_or(3, |v| v.parse().unwrap()),
                 crowded_tables: self.crowded_tables.within(run.workspace) as u64,
                 tables: tier.tables,
+                parts: Parts {
+                    count: tier.parts as u64,
+                    rounds: tier.rows.rounds().div_ceil(tier.parts) as u64,
+                    counters: self.counters.within(run.workspace) as u64,
+                    reports: self.reports.within(run.workspace) as u64,
+                },
                 teams: tier.rows.teams(run.input, run.gradient),
                 ledger: self.total.ledger(run.workspace),
                 input: run.input.into(),

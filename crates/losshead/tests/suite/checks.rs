@@ -58,3 +58,12 @@ pub fn for_cases<S: Strategy>(count: u32, cases: S, test: impl Fn(S::Value)) {
     };
     TestRunner::new(config).run(&cases, passes).unwrap();
 }
+
+pub fn least_finite(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => f16::MIN.into(),
+        DType::Bf16 => bf16::MIN.into(),
+        DType::F32 => f32::MIN.into(),
+        _ => f64::MIN,
+    }
+}

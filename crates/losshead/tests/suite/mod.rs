@@ -83,6 +83,7 @@ macro_rules! everywhere {
                 margin_at_every_width_of_row_matches_the_reference,
                 margin_with_any_number_of_labels_matches_the_reference,
                 margin_keeps_its_precision_at_an_offset_and_near_zero,
+                margin_applies_upstream_before_rounding,
                 margin_of_many_rows_matches_the_reference,
                 margin_gives_the_same_bits_from_every_call,
             }

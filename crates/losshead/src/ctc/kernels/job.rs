@@ -41,7 +41,6 @@ pub struct Sizes {
     pub sweep_cubes: u64,
     /// Units in a cube of the posteriors.
     pub posterior_units: u64,
-    pub lh: u64,
 }
 
 /// Addresses in the workspace. `[..]` is the layout of one sample's part.

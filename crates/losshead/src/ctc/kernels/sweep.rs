@@ -35,9 +35,7 @@ pub const fn sweep_shared_bytes(math: DType, tiles: usize) -> usize {
 /// forward. The cubes that survey come last, so that the others each find a multiprocessor free.
 #[cube]
 pub fn sweep<F: Real>(job: &Job) {
-    if job.sizes.lh & 2 != 0 {
-        admit_next_kernel();
-    }
+    admit_next_kernel();
     let (batch, tiles) = (job.sizes.batch as u32, job.sizes.sweep_tiles as u32);
     let (plane, directions) = (UNIT_POS_X / PLANE, select(job.gradient.is_present(), 2u32, 1u32));
     let sweeping_cubes = batch * directions * job.sizes.sweep_cubes as u32;

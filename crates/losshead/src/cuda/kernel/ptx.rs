@@ -96,12 +96,6 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
-/// Asks for the global memory around an address to be brought to L2.
-#[cube]
-pub fn prefetch(address: u64) {
-    gpu_asm!("prefetch.global.L2 [{address}];", address = in(_) by_value::<u64>(address));
-}
-
 /// Adds to a 32-bit or 64-bit integer atomically.
 #[cube]
 pub fn atomic_add<T: Int>(address: u64, value: T, #[comptime] space: Space) {
@@ -126,6 +120,12 @@ pub fn fetch_update(address: u64, #[comptime] operation: &'static str, operand: 
         operand = in(_) by_value::<u32>(operand)
     );
     old
+}
+
+/// Orders this unit's earlier and later accesses, as every other unit of the GPU sees them.
+#[cube]
+pub fn fence_gpu() {
+    gpu_asm!("fence.acq_rel.gpu;");
 }
 
 /// Makes this unit's earlier stores visible to the host before its later ones.
@@ -162,6 +162,23 @@ pub fn exp2_approx(x: f32) -> f32 {
     let y: f32;
     gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) by_value::<f32>(x), options(pure, nomem));
     y
+}
+
+/// `sum + addend` if `a < b`, else `sum`. Written as a `select`, it takes one instruction more.
+#[cube]
+pub fn add_if_below<F: Float>(sum: u32, addend: u32, a: F, b: F) -> u32 {
+    let bits = comptime![size_of::<F>() * 8];
+    let result: u32;
+    gpu_asm!(
+        "{{ .reg .pred below; setp.lt.f{bits} below, {a}, {b}; mov.u32 {result}, {sum}; @below add.u32 {result}, {sum}, {addend}; }}",
+        result = out(_) result,
+        a = in(_) by_value::<F>(a),
+        b = in(_) by_value::<F>(b),
+        sum = in(_) by_value::<u32>(sum),
+        addend = in(_) by_value::<u32>(addend),
+        options(pure, nomem)
+    );
+    result
 }
 
 /// Widens the bits of an f16.

@@ -6,7 +6,7 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{PLANE, Space, load, prefetch, store};
+use super::ptx::{PLANE, Space, load, store};
 use super::real::Real;
 use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
@@ -48,7 +48,7 @@ impl RowVariant {
         self.items + usize::from(self.has_vectors())
     }
 
-    fn has_vectors(&self) -> bool {
+    pub fn has_vectors(&self) -> bool {
         self.items > SHORT_ITEMS
     }
 
@@ -237,31 +237,27 @@ impl Member {
         (round, unit, slot)
     }
 
-    /// Starts a round of a dense row on its way to the cache, at no cost in registers.
-    pub fn prefetch(&self, row: &Row, round: u32) {
-        let index = (round * self.units + self.unit) * comptime![self.variant.items as u32];
-        if index < row.length && row.step == comptime![self.variant.dtype.size() as u64] {
-            prefetch(row.address + index as u64 * row.step);
-        }
-    }
-
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.
     pub fn load<F: Real>(&self, row: &Row, round: u32, filler: F, values: &mut Array<F>) {
         let RowVariant { dtype, items, .. } = comptime![self.variant];
-        #[unroll]
-        for k in 0..comptime![self.variant.slots()] {
-            values[k] = filler;
+        if comptime![self.variant.has_vectors()] {
+            values[items] = filler;
         }
         if self.vectorized {
             if comptime![self.variant.has_vectors()] {
                 let width = comptime![self.variant.vector_width()];
                 let split = self.split(row, round);
+                let mut fillers = Array::<F>::new(width);
+                #[unroll]
+                for k in 0..width {
+                    fillers[k] = filler;
+                }
                 // All loads are issued before any is unpacked.
                 let mut words = Array::<Words>::new(comptime![items / width]);
                 #[unroll]
                 for k in 0..comptime![items / width] {
                     let vector = self.turn(round, k, comptime![items / width]);
-                    words[k] = pack::<F>(&*values, 0usize, dtype);
+                    words[k] = pack::<F>(&fillers, 0usize, dtype);
                     if vector < split.vectors {
                         words[k] = load::<Words>(split.first_vector + vector as u64 * 16, Space::Global);
                     }
@@ -278,6 +274,7 @@ impl Member {
             #[unroll]
             for k in 0..items {
                 let index = self.turn(round, k, items);
+                values[k] = filler;
                 if index < row.length {
                     values[k] = read::<F>(row.address + index as u64 * row.step, dtype);
                 }

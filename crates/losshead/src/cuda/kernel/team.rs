@@ -34,9 +34,8 @@ pub fn reduce_lanes<T: Numeric>(x: T, #[comptime] how: Combine, lanes: u32) -> T
     #[unroll]
     for bit in 0..comptime![PLANE.ilog2()] {
         let distance = comptime![1u32 << bit].runtime();
-        if distance < lanes {
-            result = combine::<T>(result, shuffle::<T>(result, Lane::Xor, distance), how);
-        }
+        let combined = combine::<T>(result, shuffle::<T>(result, Lane::Xor, distance), how);
+        result = select(distance < lanes, combined, result);
     }
     result
 }

@@ -18,9 +18,9 @@ use cubecl_core::ir::Scope;
 use cubecl_core::prelude::*;
 
 /// Loads that a unit has in flight.
-const UNROLL: usize = 4;
+const UNROLL: usize = 8;
 /// Rows that one cube adds up. More go through a first pass.
-const CUBE_ROWS: usize = 2 * UNROLL * MAX_CUBE;
+const CUBE_ROWS: usize = UNROLL * MAX_CUBE;
 pub const NO_FAULT: u32 = u32::MAX;
 
 /// What each row came to, in the workspace.

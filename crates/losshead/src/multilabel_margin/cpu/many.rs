@@ -35,6 +35,11 @@ struct Run<F> {
     nearest: [F; RUN],
 }
 
+#[inline(always)]
+fn in_order<F: Real>(a: &F, b: &F) -> std::cmp::Ordering {
+    a.widened().total_cmp(&b.widened())
+}
+
 /// A map from scores to buckets that never decreases.
 #[derive(Clone, Copy)]
 struct Scale<F> {
@@ -44,14 +49,17 @@ struct Scale<F> {
 }
 
 impl<F: Real> Scale<F> {
-    /// Masks are left out of the range, so that they do not squeeze the rest into one bucket.
+    /// Thresholds far from a sample's quartiles share the end buckets, or they would squeeze the rest into one.
     #[inline(always)]
     fn new(thresholds: &[F], buckets: usize) -> Self {
-        let (mut least, mut greatest) = (F::max_value(), F::min_value());
-        for &threshold in thresholds {
-            least = if threshold < least && threshold > F::of(-1e9) { threshold } else { least };
-            greatest = if threshold > greatest { threshold } else { greatest };
-        }
+        const SAMPLE: usize = 16;
+        let mut sample: [F; SAMPLE] = std::array::from_fn(|k| thresholds[k * thresholds.len() / SAMPLE]);
+        sample.sort_unstable_by(in_order);
+        let (lower, upper) = (sample[SAMPLE / 4 - 1], sample[SAMPLE - SAMPLE / 4]);
+        let reach = (upper - lower) * F::of(1.5);
+        // These `max` and `min` also drop the NaN that masks can give.
+        let least = Float::max(lower - reach, F::min_value());
+        let greatest = Float::min(upper + reach, F::max_value());
         let last = F::of((buckets - 1) as f64);
         let slope = last / (greatest - least);
         Self { origin: least, slope: if slope > F::of(0.0) && slope.is_finite() { slope } else { F::of(1.0) }, last }
@@ -68,7 +76,7 @@ impl<F: Real> Scale<F> {
 
 impl<F: Real> Ladder<'_, F> {
     /// Turns each score into its rank, counts the classes above each threshold, and returns the
-    /// sum of the terms. No score may be NaN or +infinity.
+    /// sum of the terms. No score may be NaN or +infinity, and there must be a threshold.
     #[inline(always)]
     pub fn rank_classes<S: Simd, V: Vector<S, Element = F>>(
         &mut self,
@@ -138,7 +146,7 @@ impl<F: Real> Ladder<'_, F> {
         for (bucket, range) in buckets.iter_mut().zip(firsts.windows(2)) {
             let (first, is_full) = (range[0] as usize, range[1] - range[0] > 2);
             if is_full {
-                sorted[first + 1..=range[1] as usize].sort_unstable_by(|a, b| a.widened().total_cmp(&b.widened()));
+                sorted[first + 1..=range[1] as usize].sort_unstable_by(in_order);
             }
             bucket[0] = if is_full { -F::tag(range[0]) } else { F::tag(range[0]) };
             bucket[1..].copy_from_slice(&sorted[first..first + 3]);

@@ -1,9 +1,8 @@
 //! The one pass over a row's scores.
 
 use super::Job;
-use super::labels::Ladder;
-use super::sorted::{climb, first_step};
-use super::tables::{Memory, entry, index_of, skewed, unskewed};
+use super::ladder::Ladder;
+use super::tables::{Memory, entry};
 use crate::cuda::kernel::ptx::{Space, atomic_add, fetch_update};
 use crate::cuda::kernel::real::{Real, constant, is_poison};
 use crate::cuda::kernel::row::{Member, Row, RowVariant};
@@ -16,9 +15,9 @@ pub const CLEAN: u32 = 0;
 pub const REPEATS: u32 = 1;
 pub const POISON: u32 = 2;
 /// Searches that a unit runs side by side. More would spill registers.
-const TOGETHER: usize = 9;
+const TOGETHER: usize = 8;
 
-/// Tallies the rank of each class that is not a label, and writes its gradient. Returns what this
+/// Tallies the rank of each class in a part that is not a label, and writes its gradient. Returns what this
 /// unit found, and its share of the loss that lies between each score and the threshold just below it.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "CubeCL has no closures to capture them")]
@@ -30,18 +29,17 @@ pub fn rank_classes<F: Real>(
     input: &Row,
     output: &Row,
     factor: F,
+    part: u32,
     #[comptime] variant: RowVariant,
 ) -> (u32, f64) {
     let (masked, slots) = (constant::<F>(f64::NEG_INFINITY), comptime![variant.slots()]);
     let (mut found, mut loss) = (CLEAN.runtime(), 0.0f64.runtime());
     let window = job.tables.window as u32;
-    for start in range_stepped(0u32, member.rounds, window) {
+    let (first, end) = (part * job.parts.rounds as u32, member.rounds.min((part + 1) * job.parts.rounds as u32));
+    for start in range_stepped(first, end, window) {
         found = found.max(mark::<F>(memory, member, ladder, input, start, window));
-        for round in start..member.rounds.min(start + window) {
+        for round in start..end.min(start + window) {
             let mut values = Array::<F>::new(slots);
-            if job.lh & 1 != 0 {
-                member.prefetch(input, round + 1);
-            }
             member.load::<F>(input, round, masked, &mut values);
             let marks = memory.get::<u32>(memory.marks + ((round - start) * member.units + member.unit) * 4);
             let mut has_poison = false.runtime();
@@ -51,11 +49,16 @@ pub fn rank_classes<F: Real>(
                 values[k] = select(marks & comptime![1u32 << k] == 0, values[k], masked);
             }
             found = select(has_poison, POISON, found);
+            let (items, together) = comptime![(variant.items, variant.items.min(TOGETHER))];
             let mut sum = F::new(0.0);
             #[unroll]
-            for part in 0..comptime![slots.div_ceil(TOGETHER)] {
-                let (first, count) = comptime![(part * TOGETHER, TOGETHER.min(slots - part * TOGETHER))];
-                sum += rank_some::<F>(memory, ladder, &mut values, factor, first, count);
+            for part in 0..comptime![items / together] {
+                sum += rank_some::<F>(memory, ladder, &mut values, factor, comptime![part * together], together);
+            }
+            if comptime![slots > items] {
+                if round == 0 {
+                    sum += rank_some::<F>(memory, ladder, &mut values, factor, items, 1usize);
+                }
             }
             loss += f64::cast_from(sum);
             member.store::<F>(output, round, &values);
@@ -74,20 +77,7 @@ fn rank_some<F: Real>(
     #[comptime] first: usize,
     #[comptime] count: usize,
 ) -> F {
-    let (mut places, mut ranks) = (Array::<u32>::new(count), Array::<u32>::new(count));
-    #[unroll]
-    for k in 0..count {
-        places[k] = ladder.thresholds;
-    }
-    let (last, mut step) = (entry::<F>(ladder.thresholds, skewed(ladder.count)), first_step(ladder.count));
-    while step > 0 {
-        let stride = entry::<F>(0u32, skewed(step));
-        #[unroll]
-        for k in 0..count {
-            places[k] = climb::<F>(memory, places[k], stride, last, values[comptime![first + k]]);
-        }
-        step /= 2;
-    }
+    let places = ladder.search::<F>(memory, &*values, first, count);
     #[unroll]
     for k in 0..count {
         // In shared memory, lanes that add 1 to the same word do it as one.
@@ -98,14 +88,8 @@ fn rank_some<F: Real>(
         // Rank 0 has a threshold of 0, so that a masked score adds no NaN.
         let at = comptime![first + k];
         values[at] = (values[at] - memory.get::<F>(places[k])).max(F::new(0.0));
-        ranks[k] = index_of::<F>(ladder.thresholds, places[k]);
     }
-    if skewed(ladder.count) != ladder.count {
-        #[unroll]
-        for k in 0..count {
-            ranks[k] = unskewed(ranks[k]);
-        }
-    }
+    let ranks = ladder.ranks::<F>(&places, count);
     let mut sum = F::new(0.0);
     #[unroll]
     for k in 0..count {

@@ -1,13 +1,13 @@
-//! The labels' side of a row: reading them, laying out their thresholds, and their gradient.
+//! The labels' side of a row: reading them, and counting their repeats.
 
 use super::Job;
-use super::sorted::{next_up, search, sort};
-use super::tables::{Memory, entry, index_of, skewed, unskewed};
+use super::sorted::{count_below, next_up, sort};
+use super::tables::{Memory, entry};
 use crate::DType;
 use crate::cuda::kernel::memory::{read, write};
 use crate::cuda::kernel::real::{Real, is_poison};
 use crate::cuda::kernel::row::{Member, Row};
-use crate::cuda::kernel::team::{Combine, reduce, scan, sync_team};
+use crate::cuda::kernel::team::{Combine, reduce, sync_team};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
@@ -78,100 +78,17 @@ fn gather_some<F: Real>(
     end
 }
 
-/// A row's thresholds in order, and a tally for each. Both arrays are skewed.
-#[derive(CubeType)]
-pub struct Ladder {
-    pub count: u32,
-    pub thresholds: u32,
-    /// First the classes of each rank, and later those of that rank or more.
-    pub tallies: u32,
-}
-
+/// What rounding a score's threshold takes from each of its terms. It is exact, and zero for a mask.
 #[cube]
-impl Ladder {
-    /// Needs a barrier before it is used.
-    pub fn new<F: Real>(memory: &Memory, member: &Member, count: u32) -> Ladder {
-        let tallies = sort::<F>(memory, member, count);
-        let thresholds = memory.other(tallies);
-        for rank in range_stepped(member.unit, count + 1, member.units) {
-            let mut threshold = F::new(0.0);
-            if rank > 0 {
-                threshold = memory.get::<F>(entry::<F>(tallies, rank));
-            }
-            memory.set::<F>(entry::<F>(thresholds, skewed(rank)), threshold);
-        }
-        sync_team(member.units);
-        for rank in range_stepped(member.unit, count + 1, member.units) {
-            memory.set::<u32>(entry::<F>(tallies, skewed(rank)), 0u32);
-        }
-        Ladder { count, thresholds, tallies }
-    }
-
-    fn tally_at<F: Real>(&self, rank: u32) -> u32 {
-        entry::<F>(self.tallies, skewed(rank))
-    }
-
-    /// Makes the tallies cumulative, and returns this unit's share of the loss that lies between
-    /// thresholds: each class above threshold r has r - 1 terms that span the gap below it.
-    pub fn accumulate<F: Real>(&self, memory: &Memory, member: &Member) -> f64 {
-        let share = (self.count + member.units - 1) >> u32::trailing_zeros(member.units);
-        let (first, end) = (1 + member.unit * share, 1 + self.count.min((member.unit + 1) * share));
-        let mut own = 0u32;
-        for rank in first..end {
-            own += memory.get::<u32>(self.tally_at::<F>(rank));
-        }
-        let (before, total) = scan::<u32>(own, member.units, 2usize);
-        let (mut above, mut loss) = (total - before, 0.0f64);
-        for rank in first..end {
-            let tally = memory.get::<u32>(self.tally_at::<F>(rank));
-            memory.set::<u32>(self.tally_at::<F>(rank), above);
-            let upper = memory.get::<F>(entry::<F>(self.thresholds, skewed(rank)));
-            let lower = memory.get::<F>(entry::<F>(self.thresholds, skewed(rank - 1)));
-            let terms = f64::cast_from(above as u64 * (rank - 1) as u64);
-            // An infinite gap with no terms, or one between two infinities, adds nothing.
-            loss +=
-                select(terms > 0.0 && upper > lower, terms * (f64::cast_from(upper) - f64::cast_from(lower)), 0.0f64);
-            above -= tally;
-        }
-        sync_team(member.units);
-        loss
-    }
-
-    /// Finds how many classes are above each label's threshold, and leaves that in place of the
-    /// label. It writes each label's gradient as if none were repeated, if `output` has a length.
-    /// Returns this unit's share of what rounding the thresholds took from the loss.
-    pub fn settle<F: Real>(
-        &self,
-        memory: &Memory,
-        member: &Member,
-        input: &Row,
-        output: &Row,
-        factor: F,
-        #[comptime] dtype: DType,
-    ) -> f64 {
-        let mut loss = 0.0f64;
-        for position in range_stepped(member.unit, self.count, member.units) {
-            let label = memory.get::<u32>(entry::<F>(memory.labels, position));
-            let score = read::<F>(input.address + label as u64 * input.step, dtype);
-            let threshold = score - F::new(1.0);
-            let below = unskewed(index_of::<F>(
-                self.thresholds,
-                search::<F>(memory, self.thresholds, self.count, threshold, true),
-            ));
-            // Only poison can be above every threshold, its own included.
-            let above = memory.get::<u32>(self.tally_at::<F>(self.count.min(below + 1)));
-            memory.set::<u32>(entry::<F>(memory.labels, position), above);
-            let rounding = f64::cast_from(threshold) - f64::cast_from(score) + 1.0;
-            loss += select(threshold >= F::min_value(), f64::cast_from(above) * rounding, 0.0f64);
-            if output.length > 0 {
-                write::<F>(output.address + label as u64 * output.step, F::cast_from(above) * -factor, dtype);
-            }
-        }
-        loss
-    }
+pub fn rounding<F: Real>(score: F) -> F {
+    // Knuth's two-sum.
+    let threshold = score - F::new(1.0);
+    let from_one = threshold - score;
+    let error = ((threshold - from_one) - score) + (from_one + F::new(1.0));
+    select(error.abs() <= F::new(1.0), error, F::new(0.0))
 }
 
-/// After [`Ladder::settle`], rewrites each label's gradient for the number of times that it appears.
+/// After the ladder has settled them, rewrites each label's gradient for the number of times that it appears.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "CubeCL has no closures to capture them")]
 pub fn count_repeats<F: Real>(
@@ -188,12 +105,11 @@ pub fn count_repeats<F: Real>(
     for position in range_stepped(member.unit, count, member.units) {
         memory.set::<F>(entry::<F>(memory.keys, position + 1), as_key::<F>(job.targets.integer(row, position)));
     }
-    let sorted = sort::<F>(memory, member, count);
+    sort::<F>(memory, member, count);
     for position in range_stepped(member.unit, count, member.units) {
         let label = job.targets.integer(row, position);
         let key = as_key::<F>(label);
-        let first = search::<F>(memory, sorted, count, key, false);
-        let times = index_of::<F>(first, search::<F>(memory, sorted, count, next_up::<F>(key), false));
+        let times = count_below::<F>(memory, count, next_up::<F>(key)) - count_below::<F>(memory, count, key);
         let above = memory.get::<u32>(entry::<F>(memory.labels, position));
         let gradient = F::cast_from(above as u64 * times as u64) * -factor;
         write::<F>(output.address + label as u64 * output.step, gradient, dtype);

@@ -5,11 +5,15 @@
 //! many labels for that are *crowded*, and a second launch does them with tables for the whole width.
 
 mod classes;
+mod few;
 mod labels;
+mod ladder;
+mod parts;
 mod row;
 mod sorted;
 mod tables;
 
+pub use parts::{Parts, REPORT_BYTES};
 pub use tables::Tables;
 
 use crate::DType;
@@ -37,9 +41,9 @@ pub struct Job {
     /// Likewise, to give its part of the caller's result.
     pub gradient_factor: u64,
     pub cubes: u64,
-    pub lh: u64,
     pub crowded_tables: u64,
     pub tables: Tables,
+    pub parts: Parts,
     pub teams: Teams,
     pub ledger: Ledger,
     pub input: Strided,

@@ -2,7 +2,10 @@
 
 use super::Job;
 use super::classes::{POISON, REPEATS, rank_classes};
-use super::labels::{Ladder, count_repeats, gather};
+use super::few::{FEW, meet_all};
+use super::labels::{count_repeats, gather};
+use super::ladder::Ladder;
+use super::parts::pool;
 use super::tables::Memory;
 use crate::cuda::kernel::memory::write;
 use crate::cuda::kernel::ptx::{Space, admit_next_kernel, await_previous_kernel, load, store};
@@ -28,7 +31,12 @@ pub fn rows<F: Real>(
     let member = Member::new(&job.teams, variant);
     admit_next_kernel();
     if comptime![!crowded_only] {
-        solve::<F>(job, &member, member.row, variant, space);
+        let (mut row, mut part) = (member.row, 0u32.runtime());
+        if job.parts.count > 1 {
+            part = row % job.parts.count as u32;
+            row /= job.parts.count as u32;
+        }
+        solve::<F>(job, &member, row, part, variant, space);
     } else {
         let (rows, cubes) = (job.rows as u32, job.cubes as u32);
         let mut crowded = 0u32;
@@ -39,7 +47,7 @@ pub fn rows<F: Real>(
         if reduce::<u32>(crowded, Combine::Max, member.units, 4usize) > 0 {
             for row in range_stepped(CUBE_POS_X, rows, cubes) {
                 if is_crowded(job, row) {
-                    solve::<F>(job, &member, row, variant, space);
+                    solve::<F>(job, &member, row, 0u32, variant, space);
                     sync_cube();
                 }
             }
@@ -55,14 +63,23 @@ fn is_crowded(job: &Job, row: u32) -> bool {
 /// A row that is past the end, crowded or bad goes through every step with no labels, since its
 /// team may share a plane with others.
 #[cube]
-fn solve<F: Real>(job: &Job, member: &Member, row: u32, #[comptime] variant: RowVariant, #[comptime] space: Space) {
+fn solve<F: Real>(
+    job: &Job,
+    member: &Member,
+    row: u32,
+    part: u32,
+    #[comptime] variant: RowVariant,
+    #[comptime] space: Space,
+) {
     let dtype = comptime![variant.dtype];
     let (is_real, classes, width) = (row < job.rows as u32, job.classes as u32, job.width as u32);
     let memory = Memory::new(job, member, space);
     let input =
         Row { address: job.input.at(0u32, row), step: job.input.stride2, length: select(is_real, classes, 0u32) };
-    if job.lh & 2 != 0 {
-        member.prefetch(&input, 0u32);
+    let (is_short, slots) = comptime![(!variant.has_vectors(), variant.slots())];
+    let mut short_row = Array::<F>::new(slots);
+    if is_short {
+        member.load::<F>(&input, 0u32, constant::<F>(f64::NEG_INFINITY), &mut short_row);
     }
     let mut upstream = F::new(0.0);
     if is_real {
@@ -84,17 +101,33 @@ fn solve<F: Real>(job: &Job, member: &Member, row: u32, #[comptime] variant: Row
     let output =
         Row { address: job.gradient.at(0u32, row), step: job.gradient.stride2, length: select(writes, classes, 0u32) };
 
-    let ladder = Ladder::new::<F>(&memory, member, count);
-    let (found, near) = rank_classes::<F>(job, &memory, member, &ladder, &input, &output, factor, variant);
-    let found = reduce::<u32>(found, Combine::Max, member.units, 1usize);
-    sync_plane();
-    let between = ladder.accumulate::<F>(&memory, member);
-    let rounded = ladder.settle::<F>(&memory, member, &input, &output, factor, dtype);
-    let repeated = select(found == REPEATS && writes, count, 0u32);
-    if in_step(repeated, member.units) > 0 {
-        count_repeats::<F>(job, &memory, member, row, repeated, &output, factor, dtype);
-    }
-    let sum = reduce::<f64>(near + between + rounded, Combine::Sum, member.units, 3usize);
+    let most = in_step(count, member.units);
+    let (found, own) = if comptime![is_short].runtime() && member.rounds == 1 && most <= FEW {
+        let (found, own) = meet_all::<F>(&memory, member, &short_row, count, most, &output, factor, slots);
+        (reduce::<u32>(found, Combine::Max, member.units, 1usize), own)
+    } else {
+        let ladder = Ladder::new::<F>(&memory, member, count);
+        let (found, near) = rank_classes::<F>(job, &memory, member, &ladder, &input, &output, factor, part, variant);
+        let (mut found, mut own) = (found, near);
+        if comptime![!is_short].runtime() && job.parts.count > 1 {
+            let (is_last, pooled_finding, pooled_loss) = pool::<F>(job, &memory, member, &ladder, row, found, own);
+            if !is_last {
+                terminate!();
+            }
+            found = pooled_finding;
+            own = pooled_loss;
+        }
+        let found = reduce::<u32>(found, Combine::Max, member.units, 1usize);
+        sync_plane();
+        own += ladder.accumulate::<F>(&memory, member);
+        own += ladder.settle::<F>(&memory, member, &input, &output, factor, dtype);
+        let repeated = select(found == REPEATS && writes, count, 0u32);
+        if in_step(repeated, member.units) > 0 {
+            count_repeats::<F>(job, &memory, member, row, repeated, &output, factor, dtype);
+        }
+        (found, own)
+    };
+    let sum = reduce::<f64>(own, Combine::Sum, member.units, 3usize);
     sync_plane();
 
     let is_spoiled = found == POISON || is_bad;

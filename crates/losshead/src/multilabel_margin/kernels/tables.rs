@@ -18,15 +18,20 @@ pub struct Tables {
     /// Rounds whose labels are marked at a time, in a word for each unit and round.
     pub window: u64,
     array_bytes: u64,
+    ladder_bytes: u64,
     pub bytes: u64,
 }
 
 impl Tables {
     pub fn new(rows: &RowPlan, capacity: usize, window: usize) -> Self {
-        // Entries count from 1, with one more at each end.
-        let array_bytes = (skewed(capacity as u32 + 1) as usize + 1) * rows.variant.dtype.math().size();
-        let bytes = 3 * array_bytes + window * rows.team * size_of::<u32>();
-        Self { capacity: capacity as u64, window: window as u64, array_bytes: array_bytes as u64, bytes: bytes as u64 }
+        // Entries count from 1, and gathering may write one more than fit.
+        let bytes_through = |last: usize| (skewed(last as u32) as usize + 1) * rows.variant.dtype.math().size();
+        let (array_bytes, ladder_bytes) =
+            (bytes_through(capacity + 1), bytes_through((capacity + 1).next_power_of_two()));
+        let bytes = 2 * array_bytes + ladder_bytes + window * rows.team * size_of::<u32>();
+        let [capacity, window, array_bytes, ladder_bytes, bytes] =
+            [capacity, window, array_bytes, ladder_bytes, bytes].map(|size| size as u64);
+        Self { capacity, window, array_bytes, ladder_bytes, bytes }
     }
 }
 
@@ -48,9 +53,10 @@ pub fn unskewed(place: u32) -> u32 {
 #[derive(CubeType)]
 pub struct Memory {
     base: u64,
-    /// Sorting moves keys back and forth between these two.
+    /// Keys to sort, and later the tallies.
     pub keys: u32,
-    pub spare: u32,
+    /// The sort's other array, and later the thresholds, padded to a power of two.
+    pub ladder: u32,
     /// The labels, in the caller's order.
     pub labels: u32,
     pub marks: u32,
@@ -80,7 +86,8 @@ impl Memory {
             0u32.runtime()
         };
         let (base, array) = (job.crowded_tables + CUBE_POS_X as u64 * job.tables.bytes, job.tables.array_bytes as u32);
-        Memory { base, keys, spare: keys + array, labels: keys + 2 * array, marks: keys + 3 * array, space }
+        let ladder = keys + 2 * array;
+        Memory { base, keys, labels: keys + array, ladder, marks: ladder + job.tables.ladder_bytes as u32, space }
     }
 
     pub fn address(&self, place: u32) -> u64 {
@@ -95,8 +102,8 @@ impl Memory {
         store::<T>(self.address(place), value, comptime![self.space]);
     }
 
-    /// Of `keys` and `spare`, the one that is not `array`.
+    /// Of `keys` and `ladder`, the one that is not `array`.
     pub fn other(&self, array: u32) -> u32 {
-        self.keys + self.spare - array
+        self.keys + self.ladder - array
     }
 }

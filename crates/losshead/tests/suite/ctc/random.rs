@@ -81,7 +81,8 @@ pub fn every_length_of_target_matches_the_reference(rig: &Rig) {
 
 pub fn forward_backward_fused_and_easy_calls_give_the_same_bits(rig: &Rig) {
     for_cases(40, cases(), |case| {
-        let case = Case { upstream: None, ..case };
+        // The gradient's layout decides whether a GPU reads by vectors, and so the order of its sums.
+        let case = Case { upstream: None, storage: Storage { gradient: case.storage.input, ..case.storage }, ..case };
         let (gpu, stream, fused) = (rig.cudarc.as_ref(), &rig.stream, rig.run(&case));
         let mut apart = rig.load(&case).unwrap();
         let (batch, one) = (apart.inputs.batch(), Buffer::floats(gpu, case.dtype.math(), &[1.0]));

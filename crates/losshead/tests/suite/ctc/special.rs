@@ -3,7 +3,7 @@
 use super::{Case, Rig, assert_matches};
 use super::{FLOATS, random::KINDS};
 use losshead::ctc::InputKind;
-use losshead::{DType, Reduction, bf16, f16};
+use losshead::{DType, Reduction};
 
 /// Few enough for a column each, and too many.
 const CLASSES: [usize; 2] = [6, 150];
@@ -31,7 +31,7 @@ pub fn empty_dimensions_give_zeros(rig: &Rig) {
 
 /// Every type, kind, width and mask, with targets that leave out class 5.
 fn for_masks(test: impl Fn(Case, f64)) {
-    for (dtype, least) in FLOATS.into_iter().zip([f16::MIN.into(), bf16::MIN.into(), f32::MIN.into(), f64::MIN]) {
+    for (dtype, least) in FLOATS.map(|dtype| (dtype, super::least_finite(dtype))) {
         for (kind, classes) in KINDS.into_iter().flat_map(|kind| CLASSES.map(|classes| (kind, classes))) {
             let mut case = Case::random(7, [20, 2, classes], 0).with_dtype(dtype).with_kind(kind);
             case.targets = vec![vec![1, 2, 2, 3], vec![4, 3]];

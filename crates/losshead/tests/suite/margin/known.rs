@@ -1,12 +1,12 @@
 //! Inputs whose results can be worked out by hand, special values, and errors.
 
-use super::{Buffer, Case, FLOATS, Rig, assert_matches, assert_refused, capture};
+use super::{Buffer, Case, FLOATS, Rig, assert_matches, assert_refused, capture, least_finite};
 use losshead::multilabel_margin::{self as margin, Batch, MAX_CLASSES, MAX_ROWS, Plan, Problem};
 use losshead::{DType, Device, Operation, Reduction};
 
 const SCORES: [f64; 4] = [0.5, 0.0, 0.25, 1.0];
-/// Classes and labels for short rows, long ones, and ones that are crowded on a GPU.
-const SIZES: [(usize, usize); 3] = [(9, 4), (700, 90), (40, 300)];
+/// Classes and labels for short rows, long ones, and on a GPU crowded ones and ones in parts.
+const SIZES: [(usize, usize); 4] = [(9, 4), (700, 90), (40, 300), (66_000, 5)];
 
 pub fn margin_ignores_entries_after_the_first_minus_one(rig: &Rig) {
     for target in [&[1, 3][..], &[1, 3, -1, -1], &[1, 3, -1, 0], &[1, 3, -1, 99, -7, 2]] {
@@ -70,16 +70,16 @@ pub fn margin_has_no_gradient_at_the_hinge(rig: &Rig) {
 
 pub fn margin_masks_work(rig: &Rig) {
     for ((classes, labels), dtype) in SIZES.into_iter().flat_map(|size| FLOATS.map(|dtype| (size, dtype))) {
-        let least = if dtype == DType::F64 { f64::MIN } else { half::bf16::MIN.into() };
+        let least = least_finite(dtype);
         for mask in [f64::NEG_INFINITY, -1e15, least] {
             let mut case = Case::random(3, [3, classes], labels).with_dtype(dtype);
             case.targets.iter_mut().flatten().for_each(|label| *label = (*label & !1) % (classes as i64 - 1));
             case.input.chunks_mut(classes).for_each(|row| row.iter_mut().skip(1).step_by(4).for_each(|x| *x = mask));
             assert!(assert_matches(rig, &case).loss.iter().all(|loss| loss.is_finite()));
-            // A masked label is below every class that is not masked.
-            if mask != least {
+            // A masked label is below every class that is not masked. Terms near the type's limit overflow.
+            if mask != least || dtype == DType::F16 {
                 case.targets[0][..2].iter().for_each(|&label| case.input[label as usize] = mask);
-                assert!(assert_matches(rig, &case).loss[0] > 1e13);
+                assert!(assert_matches(rig, &case).loss[0] > 1e3);
             }
         }
     }

@@ -34,7 +34,8 @@ pub fn margin_at_every_width_of_row_matches_the_reference(rig: &Rig) {
         for (turn, dtype) in FLOATS.into_iter().enumerate() {
             let mut case = Case::random(index as u64, [2, classes], 5).with_dtype(dtype);
             case.targets[1] = (0..7).flat_map(|end| [end, classes as i64 - 1 - end]).collect();
-            (case.width, case.orders) = (14, [Order::ALL[(index + turn) % 4]; 3]);
+            case.targets[1].extend([classes as i64 - 9; 2]);
+            (case.width, case.orders) = (16, [Order::ALL[(index + turn) % 4]; 3]);
             assert_matches(rig, &case);
         }
     }
@@ -74,12 +75,14 @@ pub fn margin_keeps_its_precision_at_an_offset_and_near_zero(rig: &Rig) {
 /// Small teams, and more rows than one cube adds up.
 pub fn margin_of_many_rows_matches_the_reference(rig: &Rig) {
     assert_matches(rig, &Case { reduction: Reduction::Mean, ..Case::random(9, [8300, 5], 3) });
-    assert_matches(rig, &Case { reduction: Reduction::Sum, ..Case::random(10, [140, 40], 300) });
+    // More crowded rows than cubes for them.
+    assert_matches(rig, &Case { reduction: Reduction::Sum, width: 20_000, ..Case::random(10, [140, 40], 600) });
 }
 
 pub fn margin_gives_the_same_bits_from_every_call(rig: &Rig) {
     for_cases(30, cases(), |case| {
-        let case = Case { upstream: None, ..case };
+        // The gradient's layout decides whether a GPU reads by vectors, and so the order of its sums.
+        let case = Case { upstream: None, orders: [case.orders[0]; 3], ..case };
         let (fused, stream, mut it) = (case.run(rig).unwrap(), &rig.stream, case.load(rig).unwrap());
         let (batch, one) = (it.inputs.batch(), Buffer::floats(rig.cudarc.as_ref(), case.dtype.math(), &[1.0]));
         it.plan.forward(&batch, it.loss.view_mut(0), it.workspace.view_mut(1), stream).unwrap();
@@ -128,4 +131,10 @@ pub fn margin_of_two_billion_scores(rig: &Rig) {
     let (last_row, term) = (gpu.clone_dtoh(&gradient.slice((rows - 1) * classes..)).unwrap(), 1.0 / classes as f32);
     assert_eq!([last_row[7], last_row[classes - 1]], [term - 1.0, term]);
     assert_eq!(gpu.clone_dtoh(&loss).unwrap(), [rows as f32 * (1.0 - term)]);
+}
+
+/// Unscaled, a class's entry is a subnormal of f16, with too few bits.
+pub fn margin_applies_upstream_before_rounding(rig: &Rig) {
+    let case = Case { reduction: Reduction::Mean, upstream: Some(vec![1024.0]), ..Case::random(12, [70, 3000], 2) };
+    assert_matches(rig, &case.with_dtype(DType::F16));
 }
