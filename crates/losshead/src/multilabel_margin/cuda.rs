@@ -14,10 +14,11 @@ use crate::{Reduction, Result};
 const FULL_GPU: usize = 128 << 10;
 /// Labels that a unit's share of shared memory holds in f32, and still leaves the loads some cache.
 const UNIT_LABELS: usize = 12;
-/// For crowded rows whose tables do not fit in shared memory: the workspace, unless a byte for
-/// each score is more, and the most cubes.
+/// The workspace for crowded rows, unless a byte for each score is more.
 const CROWDED_BYTES: usize = 32 << 20;
-const CROWDED_CUBES: usize = 128;
+/// Their launch mostly finds nothing to do. Few, small cubes can start while the first launch ends.
+const CROWDED_CUBES: usize = 256;
+const CROWDED_TEAM: usize = 256;
 
 /// One launch over the rows.
 #[derive(Clone, Copy, Debug)]
@@ -30,70 +31,49 @@ struct Tier {
     launch: Launch,
 }
 
-fn unit_labels(problem: &Problem) -> usize {
-    UNIT_LABELS * size_of::<f32>() / problem.dtype.math().size()
-}
-
 impl Tier {
-    /// With `teams` teams, and tables in shared memory for `labels` labels or as many as fit.
-    fn shared(rows: RowPlan, teams: usize, labels: usize, limit: usize, crowded_only: bool) -> Result<Self> {
-        let mut launch = rows.launch(teams, REDUCTIONS)?.starting_early(crowded_only);
-        // The marks take at most 16 KiB.
-        let (room, window) = (
-            (limit - launch.shared_bytes as usize) / rows.teams_in_cube(),
-            rows.rounds().min((4096 / rows.team).clamp(4, 16)),
-        );
-        let mut tables = Tables::new(&rows, labels, window);
-        while tables.bytes as usize > room {
-            tables = Tables::new(&rows, tables.capacity as usize * 15 / 16, window);
-        }
-        launch.shared_bytes += (rows.teams_in_cube() as u64 * tables.bytes) as u32;
-        Ok(Self {
-            kernel: MarginKernel { rows: rows.variant, space: Space::Shared, crowded_only },
-            rows,
-            tables,
-            parts: 1,
-            launch,
-        })
-    }
-
-    /// Every row. Each unit pays for the row's labels whatever its share of the classes, so a
-    /// team is only as large as it takes to fill the GPU and to hold an eighth of the classes.
+    /// Every row, with its tables in shared memory.
     fn first(problem: &Problem, shared_limit: usize) -> Result<Self> {
         let &Problem { dtype, classes, width, .. } = problem;
-        let wanted = (FULL_GPU / problem.rows.max(1)).max(width.min(classes / 8) / unit_labels(problem));
-        let wanted = std::env::var("LH_TEAM").map_or(wanted, |v| v.parse().unwrap());
-        let rows = RowPlan::streaming(dtype, classes, wanted);
-        // The largest team has a multiprocessor to itself.
-        let labels = if rows.team == MAX_CUBE { 2 * rows.team } else { rows.team } * unit_labels(problem);
-        let is_sparse = rows.team == MAX_CUBE && problem.rows < FULL_GPU / MAX_CUBE;
+        let unit_labels = UNIT_LABELS * size_of::<f32>() / dtype.math().size();
+        // Each unit pays for the row's labels whatever its share of the classes, so a team is only
+        // as large as it takes to fill the GPU and to hold an eighth of the classes.
+        let share_of_gpu = FULL_GPU / problem.rows.max(1);
+        let rows = RowPlan::streaming(dtype, classes, share_of_gpu.max(width.min(classes / 8) / unit_labels));
         let parts =
-            if is_sparse { (2 * FULL_GPU / MAX_CUBE / problem.rows.max(1)).min(rows.rounds() / 2).max(1) } else { 1 };
-        Ok(Self { parts, ..Self::shared(rows, problem.rows * parts, width.min(labels), shared_limit, false)? })
-    }
+            if share_of_gpu > MAX_CUBE { (2 * share_of_gpu / MAX_CUBE).min(rows.rounds() / 2).max(1) } else { 1 };
+        let mut launch = rows.launch(problem.rows * parts, REDUCTIONS)?;
 
-    /// The rows that had too many labels for that.
-    fn crowded(problem: &Problem, shared_limit: usize) -> Result<Self> {
-        let rows = RowPlan::streaming_by_cube(problem.dtype, problem.classes, problem.width / unit_labels(problem));
-        let tier = Self::shared(rows, problem.rows.min(FULL_GPU / rows.team), problem.width, shared_limit, true)?;
-        if tier.tables.capacity as usize == problem.width {
-            return Ok(tier);
+        // The largest team has a multiprocessor to itself. The marks take at most 16 KiB.
+        let labels = if rows.team == MAX_CUBE { 2 * rows.team } else { rows.team } * unit_labels;
+        let window = rows.rounds().min((4096 / rows.team).clamp(4, 16));
+        let mut tables = Tables::new(&rows, width.min(labels), window);
+        let all_bytes = |tables: Tables| launch.shared_bytes as usize + rows.teams_in_cube() * tables.bytes as usize;
+        while all_bytes(tables) > shared_limit {
+            tables = Tables::new(&rows, tables.capacity as usize * 15 / 16, window);
         }
-        let tables = Tables::new(&rows, problem.width, rows.rounds());
-        let bytes = CROWDED_BYTES.max(problem.rows * problem.classes);
-        let cubes = (bytes / tables.bytes as usize).clamp(1, CROWDED_CUBES).min(problem.rows);
-        let launch = rows.launch(cubes, REDUCTIONS)?.starting_early(true);
-        Ok(Self { kernel: MarginKernel { space: Space::Global, ..tier.kernel }, rows, tables, parts: 1, launch })
+        launch.shared_bytes = all_bytes(tables) as u32;
+        Ok(Self { kernel: MarginKernel { rows: rows.variant, space: Space::Shared }, rows, tables, parts, launch })
     }
 
-    fn workspace_bytes(&self) -> usize {
-        if self.kernel.space == Space::Shared { 0 } else { self.launch.blocks as usize * self.tables.bytes as usize }
+    /// The rows that had too many labels for that, with their tables in the workspace.
+    fn crowded(problem: &Problem) -> Result<Self> {
+        let bytes = CROWDED_BYTES.max(problem.rows * problem.classes);
+        let with_team = |team| {
+            let rows = RowPlan::streaming_by_cube(problem.dtype, problem.classes, team);
+            let tables = Tables::new(&rows, problem.width, rows.rounds());
+            (rows, tables, (bytes / tables.bytes as usize).clamp(1, CROWDED_CUBES))
+        };
+        let is_huge = with_team(CROWDED_TEAM).2 < CROWDED_CUBES / 8;
+        let (rows, tables, cubes) = with_team(if is_huge { MAX_CUBE } else { CROWDED_TEAM });
+        let launch = rows.launch(cubes.min(problem.rows), REDUCTIONS)?.starting_early(true);
+        Ok(Self { kernel: MarginKernel { rows: rows.variant, space: Space::Global }, rows, tables, parts: 1, launch })
     }
 
     fn all(problem: &Problem, shared_limit: usize) -> Result<(Self, Option<Self>)> {
         let shared = Self::first(problem, shared_limit)?;
         let may_overflow = problem.width > shared.tables.capacity as usize;
-        Ok((shared, may_overflow.then(|| Self::crowded(problem, shared_limit)).transpose()?))
+        Ok((shared, may_overflow.then(|| Self::crowded(problem)).transpose()?))
     }
 }
 
@@ -125,7 +105,8 @@ impl CudaEngine<Problem> for CudaPlan {
     fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
         let (shared, crowded) = Tier::all(problem, gpu.shared_limit)?;
         let mut regions = Regions::default();
-        let crowded_tables = regions.add(&[crowded.map_or(0, |tier| tier.workspace_bytes())])?;
+        let crowded_tables =
+            regions.add(&[crowded.map_or(0, |tier| tier.launch.blocks as usize * tier.tables.bytes as usize)])?;
         let parted_rows = if shared.parts > 1 { problem.rows } else { 0 };
         let counters = regions.add(&[parted_rows, shared.tables.capacity as usize + 1, size_of::<u32>()])?;
         let reports = regions.add(&[parted_rows, shared.parts, REPORT_BYTES])?;
@@ -211,8 +192,8 @@ mod tests {
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
         let kernels: HashSet<_> = tiers(64 << 10).map(|tier| tier.kernel).collect();
-        // For each type: short rows, long rows and crowded ones with tables in either place.
-        assert_eq!(kernels.len(), 4 * 4);
+        // For each type: short rows, long rows and crowded ones.
+        assert_eq!(kernels.len(), 4 * 3);
         assert_compile(kernels);
         assert_compile([DType::F32, DType::F64].map(|math| TotalKernel { operation: Problem::OPERATION, math }));
     }

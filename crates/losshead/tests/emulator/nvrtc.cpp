@@ -20,7 +20,7 @@ std::string contents(const std::string& path) {
 
 // `asm("a.b.b32 ..." : "=r"(y) : "r"(x))` becomes `a_b(x, y)`. A block goes by its first opcode.
 std::string as_call(const std::string& statement) {
-  static const std::regex opcode(R"re("(?:\{[^;]*; )?([\w.]+?)(\.v\d)?(\.[bu]\d+)?[ ;])re"), operand(R"re("(=?)\w"\(([\w.]+)\))re");
+  static const std::regex opcode(R"re("(?:\{[^;]*; )?([\w.]+?)(\.L1::\w+)?(\.v\d)?(\.[bu]\d+)?[ ;])re"), operand(R"re("(=?)\w"\(([\w.]+)\))re");
   std::smatch found;
   std::regex_search(statement, found, opcode);
   std::string name = found[1], inputs, outputs;

@@ -14,6 +14,8 @@ pub enum Space {
     Global,
     /// Global memory that other blocks write while the kernel runs. Accesses go past L1.
     Volatile,
+    /// Global memory that is touched once, and so is not kept in L1.
+    Passing,
     Shared,
 }
 
@@ -22,6 +24,7 @@ impl Space {
         match self {
             Self::Global => "global",
             Self::Volatile => "volatile.global",
+            Self::Passing => "global.L1::no_allocate",
             Self::Shared => "shared",
         }
     }
@@ -94,6 +97,12 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
         address = in(_) by_value::<u64>(address),
         value = in(_) by_value::<T>(value)
     );
+}
+
+/// Asks for the global memory around an address to be brought to L2.
+#[cube]
+pub fn prefetch(address: u64) {
+    gpu_asm!("prefetch.global.L2 [{address}];", address = in(_) by_value::<u64>(address));
 }
 
 /// Adds to a 32-bit or 64-bit integer atomically.

@@ -6,7 +6,7 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{PLANE, Space, load, store};
+use super::ptx::{PLANE, Space, load, prefetch, store};
 use super::real::Real;
 use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
@@ -50,6 +50,11 @@ impl RowVariant {
 
     pub fn has_vectors(&self) -> bool {
         self.items > SHORT_ITEMS
+    }
+
+    /// A row that passes through in rounds would only push everything else out of L1.
+    fn space(&self) -> Space {
+        if self.streamed && std::env::var("LH_ALLOC").is_err() { Space::Passing } else { Space::Global }
     }
 
     fn vector_width(&self) -> usize {
@@ -237,6 +242,14 @@ impl Member {
         (round, unit, slot)
     }
 
+    /// Starts a round of a dense row on its way to L2, at no cost in registers.
+    pub fn prefetch(&self, row: &Row, round: u32) {
+        let index = (round * self.units + self.unit) * comptime![self.variant.items as u32];
+        if index < row.length && self.vectorized {
+            prefetch(row.address + index as u64 * comptime![self.variant.dtype.size() as u64]);
+        }
+    }
+
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.
     pub fn load<F: Real>(&self, row: &Row, round: u32, filler: F, values: &mut Array<F>) {
         let RowVariant { dtype, items, .. } = comptime![self.variant];
@@ -259,7 +272,8 @@ impl Member {
                     let vector = self.turn(round, k, comptime![items / width]);
                     words[k] = pack::<F>(&fillers, 0usize, dtype);
                     if vector < split.vectors {
-                        words[k] = load::<Words>(split.first_vector + vector as u64 * 16, Space::Global);
+                        words[k] =
+                            load::<Words>(split.first_vector + vector as u64 * 16, comptime![self.variant.space()]);
                     }
                 }
                 if split.has_end {
@@ -294,7 +308,7 @@ impl Member {
                     let vector = self.turn(round, k, comptime![items / width]);
                     let words = pack::<F>(values, comptime![k * width], dtype);
                     if vector < split.vectors {
-                        store::<Words>(split.first_vector + vector as u64 * 16, words, Space::Global);
+                        store::<Words>(split.first_vector + vector as u64 * 16, words, comptime![self.variant.space()]);
                     }
                 }
                 if split.has_end {

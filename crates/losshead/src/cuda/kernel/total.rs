@@ -35,10 +35,14 @@ pub struct Ledger {
 
 #[cube]
 impl Ledger {
-    pub fn enter(&self, row: u32, loss: f64, is_bad: bool, label: i64) {
-        let value = select(is_bad, label, i64::reinterpret(loss));
-        store::<i64>(self.values + row as u64 * 8, value, Space::Global);
-        store::<u32>(self.fault_at(row), select(is_bad, row, NO_FAULT), Space::Global);
+    pub fn enter_loss(&self, row: u32, loss: f64) {
+        store::<f64>(self.values + row as u64 * 8, loss, Space::Global);
+        store::<u32>(self.fault_at(row), NO_FAULT, Space::Global);
+    }
+
+    pub fn enter_fault(&self, row: u32, label: i64) {
+        store::<i64>(self.values + row as u64 * 8, label, Space::Global);
+        store::<u32>(self.fault_at(row), row, Space::Global);
     }
 
     pub fn fault_at(&self, row: u32) -> u64 {

@@ -41,6 +41,9 @@ pub fn rank_classes<F: Real>(
         for round in start..end.min(start + window) {
             let mut values = Array::<F>::new(slots);
             member.load::<F>(input, round, masked, &mut values);
+            if comptime![std::env::var("LH_PREFETCH").is_ok()] {
+                member.prefetch(input, round + 1);
+            }
             let marks = memory.get::<u32>(memory.marks + ((round - start) * member.units + member.unit) * 4);
             let mut has_poison = false.runtime();
             #[unroll]
@@ -52,8 +55,11 @@ pub fn rank_classes<F: Real>(
             let (items, together) = comptime![(variant.items, variant.items.min(TOGETHER))];
             let mut sum = F::new(0.0);
             #[unroll]
-            for part in 0..comptime![items / together] {
-                sum += rank_some::<F>(memory, ladder, &mut values, factor, comptime![part * together], together);
+            for group in 0..comptime![items / together] {
+                let first = comptime![group * together];
+                if (round * items as u32 + first as u32) * member.units < input.length {
+                    sum += rank_some::<F>(memory, ladder, &mut values, factor, first, together);
+                }
             }
             if comptime![slots > items] {
                 if round == 0 {

@@ -7,7 +7,7 @@ use crate::DType;
 use crate::cuda::kernel::memory::{read, write};
 use crate::cuda::kernel::real::{Real, is_poison};
 use crate::cuda::kernel::row::{Member, Row};
-use crate::cuda::kernel::team::{Combine, reduce, sync_team};
+use crate::cuda::kernel::team::{Combine, in_step, reduce, sync_team};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
@@ -26,13 +26,17 @@ pub fn gather<F: Real>(
     limit: u32,
     #[comptime] dtype: DType,
 ) -> u32 {
-    let mut end = gather_some::<F>(job, memory, member, row, input, member.unit, limit, 1usize, dtype);
-    let mut next = member.unit + member.units;
-    while next < end {
-        end = gather_some::<F>(job, memory, member, row, input, next, end, TOGETHER, dtype);
-        next += member.units * TOGETHER as u32;
+    let own_end = gather_some::<F>(job, memory, member, row, input, member.unit, limit, 1usize, dtype);
+    let mut end = reduce::<u32>(own_end, Combine::Min, member.units, 0usize);
+    if in_step(end, member.units) > member.units {
+        let mut next = member.unit + member.units;
+        while next < end {
+            end = gather_some::<F>(job, memory, member, row, input, next, end, TOGETHER, dtype);
+            next += member.units * TOGETHER as u32;
+        }
+        end = reduce::<u32>(end, Combine::Min, member.units, 5usize);
     }
-    reduce::<u32>(end, Combine::Min, member.units, 0usize)
+    end
 }
 
 #[cube]

@@ -1,8 +1,8 @@
 //! The CUDA kernel: a team for each row. `docs/multilabel-margin.md` explains the method.
 //!
 //! A label's *threshold* is its score less one, and a class's *rank* is the number of thresholds
-//! below its score. Rows are first tried with tables that suit most of them. Those with too
-//! many labels for that are *crowded*, and a second launch does them with tables for the whole width.
+//! below its score. Rows are first tried with their tables in shared memory. Those with too many
+//! labels for that are *crowded*, and a second launch does them with tables in the workspace.
 
 mod classes;
 mod few;
@@ -28,7 +28,7 @@ use cubecl_core::ir::Scope;
 use cubecl_core::prelude::*;
 
 /// Reductions and scans, whose shared memory comes before the tables.
-pub const REDUCTIONS: usize = 5;
+pub const REDUCTIONS: usize = 6;
 
 #[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -59,15 +59,13 @@ pub struct MarginKernel {
     pub rows: RowVariant,
     /// Where the tables are.
     pub space: Space,
-    /// It is the second launch.
-    pub crowded_only: bool,
 }
 
 impl Kernel for MarginKernel {
     type Arguments = Job;
 
     fn name(&self) -> &'static str {
-        if self.crowded_only { "losshead_margin_crowded_rows" } else { "losshead_margin_rows" }
+        if self.space == Space::Global { "losshead_margin_crowded_rows" } else { "losshead_margin_rows" }
     }
 
     fn max_block(&self) -> u32 {
@@ -76,8 +74,8 @@ impl Kernel for MarginKernel {
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {
         match self.rows.dtype {
-            DType::F64 => row::rows::expand::<f64>(scope, job, self.rows, self.space, self.crowded_only),
-            _ => row::rows::expand::<f32>(scope, job, self.rows, self.space, self.crowded_only),
+            DType::F64 => row::rows::expand::<f64>(scope, job, self.rows, self.space),
+            _ => row::rows::expand::<f32>(scope, job, self.rows, self.space),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! One row from start to finish.
 
-use super::Job;
 use super::classes::{POISON, REPEATS, rank_classes};
 use super::few::{FEW, meet_all};
 use super::labels::{count_repeats, gather};
 use super::ladder::Ladder;
 use super::parts::pool;
 use super::tables::Memory;
+use super::{Job, JobExpand};
 use crate::cuda::kernel::memory::write;
 use crate::cuda::kernel::ptx::{Space, admit_next_kernel, await_previous_kernel, load, store};
 use crate::cuda::kernel::real::{Real, constant};
@@ -22,15 +22,10 @@ const CROWDED: u32 = NO_FAULT - 1;
 const END: i64 = -1;
 
 #[cube]
-pub fn rows<F: Real>(
-    job: &Job,
-    #[comptime] variant: RowVariant,
-    #[comptime] space: Space,
-    #[comptime] crowded_only: bool,
-) {
+pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant, #[comptime] space: Space) {
     let member = Member::new(&job.teams, variant);
     admit_next_kernel();
-    if comptime![!crowded_only] {
+    if comptime![space == Space::Shared] {
         let (mut row, mut part) = (member.row, 0u32.runtime());
         if job.parts.count > 1 {
             part = row % job.parts.count as u32;
@@ -95,6 +90,14 @@ fn solve<F: Real>(
     }
     let is_bad = terminator != END;
     let count = select(is_crowded || is_bad, 0u32, end);
+    // These are entered now, so that fewer registers live through the rest.
+    let owes_loss = is_real && member.unit == 0 && !is_crowded && !is_bad;
+    if is_crowded && member.unit == 0 {
+        store::<u32>(job.ledger.fault_at(row), CROWDED, Space::Global);
+    } else if is_bad && member.unit == 0 {
+        job.ledger.enter_fault(row, terminator);
+        job.enter_row_loss::<F>(row, constant::<f64>(f64::NAN));
+    }
     let factor =
         select(is_bad, F::new(0.0), F::cast_from(f64::cast_from(upstream) * f64::reinterpret(job.gradient_factor)));
     let writes = is_real && !is_crowded && job.gradient.is_present();
@@ -130,21 +133,23 @@ fn solve<F: Real>(
     let sum = reduce::<f64>(own, Combine::Sum, member.units, 3usize);
     sync_plane();
 
-    let is_spoiled = found == POISON || is_bad;
     if found == POISON && !is_bad {
         for class in range_stepped(member.unit, output.length, member.units) {
             write::<F>(output.address + class as u64 * output.step, constant::<F>(f64::NAN), dtype);
         }
     }
-    if is_real && member.unit == 0 {
-        let loss = select(is_spoiled, constant::<f64>(f64::NAN), sum * f64::reinterpret(job.loss_factor));
-        if is_crowded {
-            store::<u32>(job.ledger.fault_at(row), CROWDED, Space::Global);
-        } else {
-            job.ledger.enter(row, loss, is_bad, terminator);
-            if job.row_losses.is_present() {
-                store::<F>(job.row_losses.at(row, 0u32), F::cast_from(loss), Space::Global);
-            }
+    if owes_loss {
+        let loss = select(found == POISON, constant::<f64>(f64::NAN), sum * f64::reinterpret(job.loss_factor));
+        job.ledger.enter_loss(row, loss);
+        job.enter_row_loss::<F>(row, loss);
+    }
+}
+
+#[cube]
+impl Job {
+    fn enter_row_loss<F: Real>(&self, row: u32, loss: f64) {
+        if self.row_losses.is_present() {
+            store::<F>(self.row_losses.at(row, 0u32), F::cast_from(loss), Space::Global);
         }
     }
 }

@@ -50,9 +50,8 @@ pub fn margin_with_any_number_of_labels_matches_the_reference(rig: &Rig) {
         }
     }
     assert_matches(rig, &Case::random(0, [1, 9000], 6000));
-    // No shared memory holds tables for this width.
     for (seed, dtype) in (0..).zip(FLOATS) {
-        assert_matches(rig, &Case { width: 20_000, ..Case::random(seed, [3, 900], 1500).with_dtype(dtype) });
+        assert_matches(rig, &Case { width: 70_000, ..Case::random(seed, [3, 900], 1500).with_dtype(dtype) });
     }
 }
 
@@ -76,7 +75,7 @@ pub fn margin_keeps_its_precision_at_an_offset_and_near_zero(rig: &Rig) {
 pub fn margin_of_many_rows_matches_the_reference(rig: &Rig) {
     assert_matches(rig, &Case { reduction: Reduction::Mean, ..Case::random(9, [8300, 5], 3) });
     // More crowded rows than cubes for them.
-    assert_matches(rig, &Case { reduction: Reduction::Sum, width: 20_000, ..Case::random(10, [140, 40], 600) });
+    assert_matches(rig, &Case { reduction: Reduction::Sum, ..Case::random(10, [600, 12], 250) });
 }
 
 pub fn margin_gives_the_same_bits_from_every_call(rig: &Rig) {
