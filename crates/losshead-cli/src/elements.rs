@@ -1,7 +1,7 @@
 //! Host data whose element type is known only at run time.
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
-use losshead::{DType, Element, bf16, f16};
+use losshead::{DType, Element, F8E4M3, bf16, f16};
 use rand::Rng;
 use rand_distr::StandardNormal;
 
@@ -45,6 +45,7 @@ impl Elements {
     /// Rounds to a float type.
     pub fn rounded(dtype: DType, values: impl Iterator<Item = f64>) -> Self {
         match dtype {
+            DType::F8E4M3 => Self::new(&values.map(F8E4M3::from_f64).collect::<Vec<_>>()),
             DType::F16 => Self::new(&values.map(f16::from_f64).collect::<Vec<_>>()),
             DType::Bf16 => Self::new(&values.map(bf16::from_f64).collect::<Vec<_>>()),
             DType::F32 => Self::new(&values.map(|value| value as f32).collect::<Vec<_>>()),

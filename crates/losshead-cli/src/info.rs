@@ -18,7 +18,7 @@ fn line(name: &str, text: impl std::fmt::Display) -> String {
 
 #[cfg(feature = "cuda")]
 fn cuda() -> Vec<String> {
-    use losshead::cuda::{LibraryInfo, driver_info, gpus, kernel_cache_dir, nvrtc_info};
+    use losshead::cuda::{LibraryInfo, cublaslt_info, driver_info, gpus, kernel_cache_dir, nvrtc_info};
     let library = |name, found: losshead::Result<LibraryInfo>| match found {
         Ok(LibraryInfo { path, version: (major, minor), .. }) => {
             line(name, format!("CUDA {major}.{minor} ({})", path.display()))
@@ -29,8 +29,13 @@ fn cuda() -> Vec<String> {
         line(&format!("cuda:{ordinal}"), format!("{}; sm_{}; {} GiB", gpu.name, gpu.architecture, gpu.memory >> 30))
     });
     let cache = kernel_cache_dir().map_or("none: set LOSSHEAD_CACHE_DIR".into(), |folder| folder.display().to_string());
-    gpus.chain([library("driver", driver_info()), library("nvrtc", nvrtc_info()), line("kernel cache", cache)])
-        .collect()
+    gpus.chain([
+        library("driver", driver_info()),
+        library("nvrtc", nvrtc_info()),
+        library("cublaslt", cublaslt_info()),
+        line("kernel cache", cache),
+    ])
+    .collect()
 }
 
 #[cfg(not(feature = "cuda"))]

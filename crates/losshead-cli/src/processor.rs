@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail};
 #[cfg(feature = "cuda")]
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
 use losshead::{DType, Device, Stream, View, ViewMut};
+use rand::Rng;
 
 /// Parses `cpu`, `cuda` or `cuda:N`.
 pub fn parse_device(text: &str) -> Result<Device> {
@@ -78,6 +79,21 @@ impl Processor {
             Memory::Gpu { words, .. } => words.stream().clone().memcpy_htod(&elements.words, words)?,
         }
         Ok(buffer)
+    }
+
+    /// Copies of one set of normal values with this standard deviation.
+    pub fn normal(
+        &self,
+        dtype: DType,
+        len: usize,
+        spread: f64,
+        copies: usize,
+        rng: &mut impl Rng,
+    ) -> Result<Vec<Buffer>> {
+        // A size that the device cannot hold must fail here, before the host tries.
+        self.zeros(dtype, len)?;
+        let values = Elements::normal(dtype, len, spread, rng);
+        (0..copies).map(|_| self.upload(&values)).collect()
     }
 
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {

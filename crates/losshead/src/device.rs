@@ -2,7 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use crate::cuda;
-use crate::{Error, Result, ViewMut};
+use crate::{DType, Error, Result, ViewMut};
 use std::fmt;
 
 /// A processor and its memory.
@@ -73,14 +73,11 @@ impl Stream {
         }
     }
 
-    pub(crate) fn mismatch(&self, planned: Device) -> Error {
-        let found = format!("a stream on {}", self.device());
-        Error::invalid("stream", found, format_args!("the plan's device, {planned}"))
-    }
-
     /// Lends `run` a workspace for the work that it queues on this stream.
     pub(crate) fn with_workspace(&self, bytes: usize, run: impl FnOnce(ViewMut) -> Result) -> Result {
         match &self.0 {
+            // SAFETY: it has no elements.
+            _ if bytes == 0 => run(unsafe { ViewMut::from_raw(self.device(), DType::U8, 0, 0) }),
             Queue::Cpu => {
                 let mut memory = bytemuck::try_zeroed_slice_box::<u8>(bytes)
                     .map_err(|()| Error::OutOfMemory { device: Device::Cpu, bytes })?;

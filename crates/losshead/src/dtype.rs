@@ -1,5 +1,6 @@
 //! Element types.
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 use std::fmt;
 
@@ -7,6 +8,10 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
+    /// FP8 with four exponent bits, up to 448. For products.
+    F8E4M3,
+    /// FP8 with five exponent bits, up to 57,344. For products.
+    F8E5M2,
     /// IEEE half precision. A storage type: arithmetic is in f32.
     F16,
     /// bfloat16. A storage type: arithmetic is in f32.
@@ -25,12 +30,13 @@ pub enum DType {
 
 impl DType {
     pub(crate) const FLOATS: &[Self] = &[Self::F16, Self::Bf16, Self::F32, Self::F64];
+    pub(crate) const FP8: &[Self] = &[Self::F8E4M3, Self::F8E5M2];
     pub(crate) const INTEGERS: &[Self] = &[Self::I32, Self::I64];
 
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::F64 | Self::I64 => 8,
@@ -40,9 +46,13 @@ impl DType {
     /// The type that inputs of this type are computed in. Losses and upstream gradients have it.
     pub const fn math(self) -> Self {
         match self {
-            Self::F16 | Self::Bf16 => Self::F32,
+            Self::F8E4M3 | Self::F8E5M2 | Self::F16 | Self::Bf16 => Self::F32,
             other => other,
         }
+    }
+
+    pub(crate) const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 
     pub(crate) fn check(self, argument: &'static str, allowed: &[Self]) -> crate::Result {
@@ -77,4 +87,5 @@ macro_rules! elements {
         }
     )*};
 }
+elements!(F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
 elements!(f16 => F16, bf16 => Bf16, f32 => F32, f64 => F64, i32 => I32, i64 => I64, u8 => U8);

@@ -34,6 +34,9 @@ pub enum Error {
         /// The bound that it broke; see [`Fault`].
         limit: i64,
     },
+    /// The GPU or its libraries cannot do this. The message gives the rule.
+    #[error("{0}")]
+    Unsupported(String),
     /// A driver, library or device is missing. The message says what to install.
     #[error("{0}")]
     Unavailable(String),
@@ -56,11 +59,6 @@ pub enum Error {
 }
 
 impl Error {
-    #[cfg(not(feature = "cuda"))]
-    pub(crate) fn built_without_cuda() -> Self {
-        Self::Unavailable("this build has no CUDA back end: turn on losshead's `cuda` feature".into())
-    }
-
     #[cold]
     pub(crate) fn invalid(argument: &'static str, found: impl Display, expected: impl Display) -> Self {
         Self::InvalidArgument { argument, found: found.to_string(), expected: expected.to_string() }

@@ -24,8 +24,8 @@
 //!
 //! # Features
 //!
-//! - `cuda` (default): the GPU back end. It needs no toolkit to build, and loads the driver and
-//!   NVRTC at run time.
+//! - `cuda` (default): the GPU back end. It needs no toolkit to build, and loads the driver,
+//!   NVRTC and cuBLASLt at run time.
 //! - `cudarc`: views and streams from cudarc's buffers and streams.
 
 pub mod cpu;
@@ -36,15 +36,19 @@ mod device;
 mod dtype;
 mod error;
 mod loss;
+pub mod matmul;
 pub mod multilabel_margin;
 mod plan;
+pub mod quantize;
+mod target;
 mod tensor;
 mod workspace;
 
 pub use device::{Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, Fault, Result};
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use loss::{Loss, LossPlan};
-pub use plan::{Backend, Operation, PrecisionGuarantee, Preference, Reduction, Sku};
+pub use plan::{Backend, Operation, Precision, PrecisionGuarantee, Preference, Reduction, Sku};
 pub use tensor::{View, ViewMut};

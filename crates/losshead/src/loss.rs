@@ -1,9 +1,9 @@
 //! The plan that every loss has, and the checks that every run of one passes.
 
-use crate::cpu::InstructionSet;
 #[cfg(feature = "cuda")]
 use crate::cuda::{self, Gpu};
 use crate::device::Queue;
+use crate::target::Target;
 use crate::tensor::{Bound, Tensor, Wanted};
 use crate::{
     Backend, DType, Device, Operation, PrecisionGuarantee, Preference, Reduction, Result, Sku, Stream, View, ViewMut,
@@ -81,14 +81,15 @@ pub(crate) trait CudaEngine<L: Definition>: Engine {
 #[allow(private_bounds, reason = "only this crate defines losses")]
 pub struct LossPlan<L: Definition> {
     problem: L,
+    target: Target,
     engine: Placed<L>,
 }
 
 #[derive(Clone, Debug)]
 enum Placed<L: Definition> {
-    Cpu(L::Cpu, InstructionSet, Level),
+    Cpu(L::Cpu, Level),
     #[cfg(feature = "cuda")]
-    Cuda(L::Cuda, &'static Gpu),
+    Cuda(L::Cuda),
 }
 
 #[allow(private_bounds, reason = "only this crate defines losses")]
@@ -98,21 +99,13 @@ impl<L: Definition> LossPlan<L> {
     /// A CPU plan uses at most as many threads as the current rayon pool has.
     pub fn new(problem: L, device: Device, preference: Preference) -> Result<Self> {
         problem.check()?;
-        let engine = match device {
-            Device::Cpu => {
-                let instructions = preference.instruction_set.unwrap_or_else(InstructionSet::fastest);
-                let engine = L::Cpu::new(&problem, preference.workspace_limit.unwrap_or(usize::MAX))?;
-                Placed::Cpu(engine, instructions, instructions.require()?)
-            }
+        let target = Target::new(device, preference)?;
+        let engine = match target {
+            Target::Cpu(_, level) => Placed::Cpu(L::Cpu::new(&problem, preference.workspace_room())?, level),
             #[cfg(feature = "cuda")]
-            Device::Cuda(ordinal) => {
-                let gpu = Gpu::get(ordinal)?;
-                Placed::Cuda(L::Cuda::new(&problem, gpu)?, gpu)
-            }
-            #[cfg(not(feature = "cuda"))]
-            Device::Cuda(_) => return Err(crate::Error::built_without_cuda()),
+            Target::Cuda(gpu) => Placed::Cuda(L::Cuda::new(&problem, gpu)?),
         };
-        let plan = Self { problem, engine };
+        let plan = Self { problem, target, engine };
         preference.admit_workspace(plan.workspace_size())?;
         Ok(plan)
     }
@@ -124,11 +117,7 @@ impl<L: Definition> LossPlan<L> {
 
     /// Where it runs.
     pub fn device(&self) -> Device {
-        match self.engine {
-            Placed::Cpu(..) => Device::Cpu,
-            #[cfg(feature = "cuda")]
-            Placed::Cuda(_, gpu) => Device::Cuda(gpu.ordinal),
-        }
+        self.target.device()
     }
 
     /// Bytes of workspace that are enough for any run. Its contents and alignment do not matter.
@@ -145,24 +134,23 @@ impl<L: Definition> LossPlan<L> {
         match &self.engine {
             Placed::Cpu(engine, ..) => engine.workspace_size(gradient),
             #[cfg(feature = "cuda")]
-            Placed::Cuda(engine, _) => engine.workspace_size(gradient),
+            Placed::Cuda(engine) => engine.workspace_size(gradient),
         }
     }
 
     /// Names the code that runs.
     pub fn sku(&self) -> Sku {
-        let (architecture, variant) = match &self.engine {
-            Placed::Cpu(engine, instructions, _) => (instructions.to_string(), engine.variant()),
+        let variant = match &self.engine {
+            Placed::Cpu(engine, _) => engine.variant(),
             #[cfg(feature = "cuda")]
-            Placed::Cuda(engine, gpu) => (format!("sm_{}", gpu.architecture), engine.variant()),
+            Placed::Cuda(engine) => engine.variant(),
         };
-        Sku { operation: L::OPERATION, dtype: self.problem.dtype(), architecture, backend: Backend::Native, variant }
+        self.target.sku(L::OPERATION, self.problem.dtype(), Backend::Native, variant)
     }
 
     /// What the arithmetic promises.
     pub fn precision_guarantee(&self) -> PrecisionGuarantee {
-        let math = self.problem.dtype().math();
-        PrecisionGuarantee { math, accumulator: DType::F64, deterministic: true, bit_stable: true }
+        PrecisionGuarantee::repeatable(self.problem.dtype().math(), DType::F64)
     }
 
     /// Computes the loss alone.
@@ -217,9 +205,7 @@ impl<L: Definition> LossPlan<L> {
         workspace: ViewMut,
         stream: &Stream,
     ) -> Result {
-        if stream.device() != self.device() {
-            return Err(stream.mismatch(self.device()));
-        }
+        self.target.admit(stream)?;
         let problem = &self.problem;
         let (storage, math) = (&[problem.dtype()], &[problem.dtype().math()]);
         let (input_shape, per_sample) = (problem.input_shape(), [problem.samples()]);
@@ -252,9 +238,9 @@ impl<L: Definition> LossPlan<L> {
             // SAFETY: `run` was bound to this problem and device, and its guards outlive the call.
             unsafe {
                 match (&self.engine, &stream.0) {
-                    (Placed::Cpu(engine, _, level), Queue::Cpu) => engine.run(problem, &run, *level),
+                    (Placed::Cpu(engine, level), Queue::Cpu) => engine.run(problem, &run, *level),
                     #[cfg(feature = "cuda")]
-                    (Placed::Cuda(engine, gpu), Queue::Cuda(queue)) => gpu.enter(|| engine.run(problem, &run, queue)),
+                    (Placed::Cuda(engine), Queue::Cuda(queue)) => queue.gpu.enter(|| engine.run(problem, &run, queue)),
                     #[cfg(feature = "cuda")]
                     _ => unreachable!("the devices were compared above"),
                 }

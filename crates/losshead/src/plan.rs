@@ -16,14 +16,26 @@ pub enum Reduction {
     Mean,
 }
 
+/// How much accuracy a plan may trade for speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// None: f32 means f32.
+    #[default]
+    Full,
+    /// A product on a GPU may cut f32 factors to TF32, and accumulate FP8 ones in fewer bits.
+    Reduced,
+}
+
 /// What the caller asks of a plan.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Preference {
     /// The most workspace, in bytes, that the plan may ask for.
     pub workspace_limit: Option<usize>,
-    /// The instructions that a CPU plan must use, in place of the fastest.
+    /// The instructions that our CPU kernels must use, in place of the fastest. The GEMM crate picks its own.
     pub instruction_set: Option<InstructionSet>,
+    /// What the arithmetic may give up.
+    pub precision: Precision,
 }
 
 impl Preference {
@@ -37,6 +49,16 @@ impl Preference {
     pub fn with_instruction_set(mut self, instruction_set: InstructionSet) -> Self {
         self.instruction_set = Some(instruction_set);
         self
+    }
+
+    /// Sets what the arithmetic may give up.
+    pub fn with_precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
+    pub(crate) fn workspace_room(&self) -> usize {
+        self.workspace_limit.unwrap_or(usize::MAX)
     }
 
     pub(crate) fn admit_workspace(&self, bytes: usize) -> Result {
@@ -60,6 +82,10 @@ pub enum Operation {
     Ctc = 1,
     /// [`crate::multilabel_margin`].
     MultilabelMargin,
+    /// [`crate::matmul`].
+    Matmul,
+    /// [`crate::quantize`].
+    Quantize,
 }
 
 impl fmt::Display for Operation {
@@ -67,6 +93,8 @@ impl fmt::Display for Operation {
         f.pad(match self {
             Self::Ctc => "ctc",
             Self::MultilabelMargin => "multilabel_margin",
+            Self::Matmul => "matmul",
+            Self::Quantize => "quantize",
         })
     }
 }
@@ -77,6 +105,10 @@ impl fmt::Display for Operation {
 pub enum Backend {
     /// This library's own kernels.
     Native,
+    /// NVIDIA's cuBLASLt.
+    CublasLt,
+    /// The `gemm` crate.
+    Gemm,
 }
 
 impl fmt::Display for Backend {
@@ -114,13 +146,22 @@ impl fmt::Display for Sku {
 pub struct PrecisionGuarantee {
     /// The narrowest type that arithmetic is done in.
     pub math: DType,
-    /// The type in which losses are summed over the batch.
+    /// The type in which a batch's losses, or a product's terms, are summed.
     pub accumulator: DType,
+    /// Reduced if this plan falls short of those two types, as its [`Preference`] let it.
+    pub precision: Precision,
     /// One plan gives the same bits on every run.
     pub deterministic: bool,
     /// So does every plan for this problem with this [`Sku`], in any process and with any number
-    /// of CPU threads, given views of the same strides and alignment.
+    /// of CPU threads, given views of the same strides and alignment. A product also needs
+    /// the same model of processor and version of cuBLASLt.
     pub bit_stable: bool,
+}
+
+impl PrecisionGuarantee {
+    pub(crate) fn repeatable(math: DType, accumulator: DType) -> Self {
+        Self { math, accumulator, precision: Precision::Full, deterministic: true, bit_stable: true }
+    }
 }
 
 /// Refuses a size above its stated limit.

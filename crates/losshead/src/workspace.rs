@@ -33,6 +33,12 @@ impl Regions {
         Ok(region)
     }
 
+    /// Where the next region would start.
+    #[cfg(feature = "cuda")]
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
     /// The workspace that the regions so far need, with room to align them.
     pub fn size(&self) -> usize {
         self.end + ALIGNMENT

@@ -53,7 +53,7 @@ impl fmt::Display for Shape {
 impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let (Self([frames, batch, classes, labels]), stream) = (*self, &processor.stream);
-        let (dtype, targets) = (arguments.dtype.into(), Targets::Padded { width: labels });
+        let (dtype, targets) = (arguments.loss_dtype(), Targets::Padded { width: labels });
         let problem = Problem { dtype, frames, batch, classes, targets, options: Options::default() };
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let plan = plan?;

@@ -1,8 +1,6 @@
 //! What the benchmarks of all losses share.
 
-use super::timing::{self, microseconds};
-use super::{Arguments, Row};
-use crate::elements::Elements;
+use super::{Arguments, Row, timing};
 use crate::processor::Processor;
 use anyhow::Result;
 use losshead::{DType, Sku, View, ViewMut};
@@ -32,22 +30,19 @@ impl Workload {
         fused: impl Fn(View, ViewMut, ViewMut, ViewMut) -> losshead::Result,
     ) -> Result<Row> {
         let Self { name, sku, planning, workspace_bytes, elements, read, latency } = self;
-        let (dtype, stream) = (sku.dtype, &processor.stream);
+        let dtype = sku.dtype;
         let (mut workspace, mut loss) =
             (processor.zeros(DType::U8, workspace_bytes)?, processor.zeros(dtype.math(), 1)?);
         let copies = timing::copies(2 * elements * dtype.size());
         let mut gradients = (0..copies).map(|_| processor.zeros(dtype, elements)).collect::<Result<Vec<_>>>()?;
-        let values = Elements::normal(dtype, elements, arguments.spread, &mut SmallRng::seed_from_u64(1));
-        let inputs = (0..copies).map(|_| processor.upload(&values)).collect::<Result<Vec<_>>>()?;
+        let inputs = processor.normal(dtype, elements, arguments.spread, copies, &mut SmallRng::seed_from_u64(1))?;
 
         let mut run = |copy: usize| {
             Ok(fused(inputs[copy].view(), loss.view_mut(), gradients[copy].view_mut(), workspace.view_mut())?)
         };
-        stream.check()?;
-        let (first, first_run) = microseconds(|| run(0).and_then(|()| Ok(stream.check()?)));
-        first?;
+        let first_run = timing::first_run(processor, || run(0))?;
         let times = timing::steady(processor, copies, &mut run)?;
-        let memory = (1.0 + read) / 2.0 * timing::copy_time(processor, &inputs, &mut gradients)?;
+        let memory = (1.0 + read) / 2.0 * timing::traffic_time(processor, 2 * elements * dtype.size())?;
         Ok(Row {
             workload: format!("{name} {dtype}"),
             sku: sku.to_string(),

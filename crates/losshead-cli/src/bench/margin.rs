@@ -47,7 +47,7 @@ impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let (Self([rows, classes, labels]), stream) = (*self, &processor.stream);
         let width = if arguments.narrow { labels } else { classes };
-        let problem = Problem { dtype: arguments.dtype.into(), rows, classes, width, reduction: Reduction::Mean };
+        let problem = Problem { dtype: arguments.loss_dtype(), rows, classes, width, reduction: Reduction::Mean };
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let plan = plan?;
 

@@ -5,6 +5,8 @@ mod ctc;
 mod gpu_timing;
 mod loss;
 mod margin;
+mod matmul;
+mod quantize;
 mod timing;
 
 use crate::elements::Float;
@@ -12,7 +14,7 @@ use crate::processor::{Processor, parse_device};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use losshead::cpu::InstructionSet;
-use losshead::{Device, Preference};
+use losshead::{DType, Device, Preference};
 use rand::Rng;
 use serde::Serialize;
 
@@ -30,9 +32,18 @@ pub struct Arguments {
     /// Time multilabel margin at this size; may be repeated
     #[arg(long, value_name = "ROWS,CLASSES,LABELS")]
     margin: Vec<margin::Shape>,
-    /// The type of the input
-    #[arg(long, value_enum, default_value = "f32")]
-    dtype: Float,
+    /// Time a linear layer with a bias at this size; may be repeated
+    #[arg(long, value_name = "M,N,K")]
+    matmul: Vec<matmul::Shape>,
+    /// Time quantising at this size; may be repeated
+    #[arg(long, value_name = "ROWS,COLUMNS")]
+    quantize: Vec<quantize::Shape>,
+    /// The type of the input [default: f32, but bf16 for matmul and quantize on a GPU]
+    #[arg(long, value_enum)]
+    dtype: Option<Float>,
+    /// Give matmul E4M3 factors; --dtype is then its output's
+    #[arg(long)]
+    fp8: bool,
     /// Give samples random lengths, from half of the full ones up
     #[arg(long)]
     ragged: bool,
@@ -42,7 +53,7 @@ pub struct Arguments {
     /// Make margin's targets as wide as their labels, not as the classes
     #[arg(long)]
     narrow: bool,
-    /// The standard deviation of the logits
+    /// The standard deviation of the inputs
     #[arg(long, default_value_t = 1.0)]
     spread: f64,
     /// The CPU's instructions, from those that `losshead info` lists [default: the fastest]
@@ -57,6 +68,8 @@ pub struct Arguments {
 enum Operation {
     Ctc,
     Margin,
+    Matmul,
+    Quantize,
 }
 
 /// An operation at one size.
@@ -65,15 +78,28 @@ trait Benchmark: std::fmt::Display {
 }
 
 impl Arguments {
-    fn benchmarks(&self) -> Vec<&dyn Benchmark> {
+    fn benchmarks(&self, device: Device) -> Vec<&dyn Benchmark> {
         fn listed<B: Benchmark>(shapes: &[B]) -> Vec<&dyn Benchmark> {
             shapes.iter().map(|shape| shape as _).collect()
         }
-        let given = [listed(&self.ctc), listed(&self.margin)].concat();
+        let given = [listed(&self.ctc), listed(&self.margin), listed(&self.matmul), listed(&self.quantize)].concat();
         let takes_all = given.is_empty() && self.operations.is_empty();
-        let standard = [(Operation::Ctc, listed(&ctc::STANDARD)), (Operation::Margin, listed(&margin::STANDARD))];
+        let standard = [
+            (Operation::Ctc, listed(&ctc::STANDARD)),
+            (Operation::Margin, listed(&margin::STANDARD)),
+            (Operation::Matmul, listed(if device == Device::Cpu { &matmul::FOR_CPU } else { &matmul::FOR_GPU })),
+            (Operation::Quantize, listed(&quantize::STANDARD)),
+        ];
         let chosen = standard.into_iter().filter(|(operation, _)| takes_all || self.operations.contains(operation));
         chosen.flat_map(|(_, shapes)| shapes).chain(given).collect()
+    }
+
+    fn loss_dtype(&self) -> DType {
+        self.dtype.map_or(DType::F32, DType::from)
+    }
+
+    fn product_dtype(&self, processor: &Processor) -> DType {
+        self.dtype.map_or(if processor.stream.device() == Device::Cpu { DType::F32 } else { DType::Bf16 }, DType::from)
     }
 
     fn preference(&self) -> Preference {
@@ -101,7 +127,7 @@ fn parse_instructions(text: &str) -> Result<InstructionSet> {
 struct Row {
     workload: String,
     sku: String,
-    /// The processor's time for loss and gradient.
+    /// The processor's time; for a loss, with its gradient.
     time: f64,
     floor: f64,
     /// What sets the floor.
@@ -123,7 +149,7 @@ struct Report {
 
 pub fn run(arguments: &Arguments) -> Result<String> {
     let processor = Processor::open(arguments.device)?;
-    let shapes = arguments.benchmarks();
+    let shapes = arguments.benchmarks(processor.stream.device());
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
     let progress = ProgressBar::new(shapes.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
     let mut rows = Vec::new();
@@ -143,9 +169,9 @@ impl Report {
     fn table(&self) -> String {
         let optional = |time: Option<f64>| time.map_or("-".into(), |time| format!("{time:.1}"));
         let mut lines = vec![
-            format!("{}: loss and gradient, in microseconds", self.device),
+            format!("{}: microseconds, with the gradient for a loss", self.device),
             format!(
-                "{:<36}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}",
+                "{:<38}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}",
                 "workload", "time", "floor", "bound", "host", "first call", "workspace MiB"
             ),
         ];
@@ -153,7 +179,7 @@ impl Report {
             |Row { workload, time, floor, bound, workspace_bytes, first_call, host, .. }| {
                 let (host, workspace) = (optional(*host), *workspace_bytes as f64 / f64::from(1 << 20));
                 format!(
-                    "{workload:<36}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}"
+                    "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}"
                 )
             },
         ));

@@ -1,7 +1,9 @@
 //! How a call is timed, on either device.
 
-use crate::processor::{Buffer, Memory, Processor};
+use crate::elements::Elements;
+use crate::processor::{Memory, Processor};
 use anyhow::Result;
+use losshead::DType;
 use rayon::prelude::*;
 use std::time::Instant;
 
@@ -56,9 +58,20 @@ pub fn steady(_processor: &Processor, copies: usize, call: &mut dyn FnMut(usize)
     Ok(Times { processor: round / copies as f64, host: None })
 }
 
-/// The time to copy one of `sources`: the floor for a call that reads and writes as much.
-pub fn copy_time(processor: &Processor, sources: &[Buffer], sinks: &mut [Buffer]) -> Result<f64> {
+/// The time of one call on an idle processor, until it has finished.
+pub fn first_run(processor: &Processor, call: impl FnOnce() -> Result<()>) -> Result<f64> {
+    processor.stream.check()?;
+    let (result, time) = microseconds(|| call().and_then(|()| Ok(processor.stream.check()?)));
+    result.map(|()| time)
+}
+
+/// The time of a copy that reads and writes this many bytes in all.
+pub fn traffic_time(processor: &Processor, bytes: usize) -> Result<f64> {
     const WORDS_PER_THREAD: usize = 32 << 10;
+    // Fresh zeros on the host would all be one page.
+    let filled = Elements::from_bytes(DType::U8, &vec![1; bytes / 2]);
+    let buffers = || (0..copies(bytes)).map(|_| processor.upload(&filled)).collect::<Result<Vec<_>>>();
+    let (sources, mut sinks) = (buffers()?, buffers()?);
     let mut copy = |index: usize| {
         match (&sources[index].memory, &mut sinks[index].memory) {
             (Memory::Host(source), Memory::Host(sink)) => {

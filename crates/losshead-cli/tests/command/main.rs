@@ -28,7 +28,7 @@ fn info_lists_each_part_or_says_what_to_install() {
     let report = losshead(&["info"]).unwrap();
     let line = |name| report.lines().find(|line| line.starts_with(name)).unwrap();
     assert!(line("cpu").contains("baseline"), "{report}");
-    for library in ["driver", "nvrtc"].map(line) {
+    for library in ["driver", "nvrtc", "cublaslt"].map(line) {
         assert!(library.contains("missing: ") || library.contains("CUDA 1"), "{report}");
     }
 }
@@ -36,13 +36,37 @@ fn info_lists_each_part_or_says_what_to_install() {
 #[test]
 fn bench_reports_each_workload_beside_its_floor() {
     let arguments = [
-        "bench", "--device", "cpu", "--ctc", "30,2,9,4", "--ctc", "5,1,3,0", "--margin", "3,40,5", "--ragged",
-        "--dtype", "bf16",
+        "bench",
+        "--device",
+        "cpu",
+        "--ctc",
+        "30,2,9,4",
+        "--ctc",
+        "5,1,3,0",
+        "--margin",
+        "3,40,5",
+        "--ragged",
+        "--dtype",
+        "bf16",
+        "--matmul",
+        "3,5,7",
+        "--fp8",
+        "--quantize",
+        "2,9",
     ];
     let report = json(&arguments);
     let rows = report["rows"].as_array().unwrap();
     let workloads: Vec<_> = rows.iter().map(|row| row["workload"].as_str().unwrap()).collect();
-    assert_eq!(workloads, ["ctc T=30 B=2 C=9 L=4 bf16", "ctc T=5 B=1 C=3 L=0 bf16", "margin N=3 C=40 P=5 bf16"]);
+    assert_eq!(
+        workloads,
+        [
+            "ctc T=30 B=2 C=9 L=4 bf16",
+            "ctc T=5 B=1 C=3 L=0 bf16",
+            "margin N=3 C=40 P=5 bf16",
+            "matmul M=3 N=5 K=7 f8e4m3",
+            "quantize M=2 K=9 bf16"
+        ]
+    );
     assert!(rows.iter().all(|row| row["time"].as_f64() > Some(0.0) && row["floor"].as_f64() > Some(0.0)));
     assert!(losshead(&arguments).unwrap().contains(workloads[1]));
 }
@@ -50,6 +74,7 @@ fn bench_reports_each_workload_beside_its_floor() {
 #[test]
 fn bench_refuses_bad_sizes() {
     assert_fails(&["bench", "--ctc", "30,2,9"], "expected four sizes");
+    assert_fails(&["bench", "--matmul", "3,0,5"], "expected three sizes");
     assert_fails(&["bench", "--margin", "3,4,5"], "no more labels than classes");
     assert_fails(&["bench", "--device", "cpu", "--ctc", "99999999,1,9,1"], "`frames`: got 99999999");
 }

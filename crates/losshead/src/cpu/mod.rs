@@ -1,5 +1,6 @@
 //! The host: what it offers, and the parts that all CPU operations share.
 
+mod fp8;
 pub(crate) mod math;
 pub(crate) mod row;
 pub(crate) mod samples;

@@ -1,6 +1,7 @@
 //! The skeleton of every row-wise pass: a row of any type and stride is widened into a dense
 //! buffer that stays in cache, worked on there, and rounded once on its way out.
 
+use super::fp8::{E4M3, E5M2};
 use super::math::{Real, Vector};
 use crate::DType;
 use crate::tensor::Tensor;
@@ -143,6 +144,59 @@ impl Row {
         }
     }
 
+    /// [`Row::read`], for FP8 too. The losses do without the code for that.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Row::read`].
+    #[inline(always)]
+    pub unsafe fn read_any<F: Real>(self, values: &mut [F]) {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match self.dtype {
+                DType::F8E4M3 => self.each_byte(values, |byte, value| *value = bytemuck::cast(E4M3.widen(*byte))),
+                DType::F8E5M2 => self.each_byte(values, |byte, value| *value = bytemuck::cast(E5M2.widen(*byte))),
+                _ => self.read(values),
+            }
+        }
+    }
+
+    /// [`Row::write`], for FP8 too.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Row::write`].
+    #[inline(always)]
+    pub unsafe fn write_any<F: Real>(self, values: &mut [F], factor: F) {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match self.dtype {
+                DType::F8E4M3 => {
+                    self.each_byte(values, |byte, value| *byte = E4M3.narrow(bytemuck::cast(*value * factor)))
+                }
+                DType::F8E5M2 => {
+                    self.each_byte(values, |byte, value| *byte = E5M2.narrow(bytemuck::cast(*value * factor)))
+                }
+                _ => self.write(values, factor),
+            }
+        }
+    }
+
+    /// Pairs each value with the address of its element. The loop for a dense row becomes vector code.
+    #[inline(always)]
+    fn each_byte<F>(self, values: &mut [F], work: impl Fn(*mut u8, &mut F)) {
+        let (first, values) = (ptr::with_exposed_provenance_mut::<u8>(self.address), values.iter_mut().enumerate());
+        if self.stride == 1 {
+            for (index, value) in values {
+                work(first.wrapping_add(index), value);
+            }
+        } else {
+            for (index, value) in values {
+                work(first.wrapping_add(index * self.stride), value);
+            }
+        }
+    }
+
     /// Reads the elements at `indices`.
     ///
     /// # Safety
@@ -179,6 +233,16 @@ pub fn maximum<S: Simd, V: Vector<S>>(simd: S, values: &[V::Element]) -> V::Elem
         top = top.max(V::from_slice(simd, vector));
     }
     top.reduce_max()
+}
+
+/// The bits of the greatest magnitude. As integers they are in order, with NaN above infinity.
+#[inline(always)]
+pub fn greatest_magnitude<F: Real>(values: &[F]) -> u32 {
+    let mut greatest = 0;
+    for value in values {
+        greatest = greatest.max((value.widened() as f32).abs().to_bits());
+    }
+    greatest
 }
 
 /// Turns each of whole vectors of values x into e^(x - top), and returns their sum.

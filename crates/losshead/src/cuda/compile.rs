@@ -95,25 +95,14 @@ pub mod tests {
     use rayon::prelude::*;
 
     pub fn assert_compile<K: Kernel>(kernels: impl IntoParallelIterator<Item = K>) {
+        assert_compile_from(0, kernels);
+    }
+
+    pub fn assert_compile_from<K: Kernel>(oldest: u32, kernels: impl IntoParallelIterator<Item = K>) {
         kernels.into_par_iter().for_each(|kernel| {
-            for architecture in [75, 80, 86, 89, 90, 100, 120] {
-                if std::env::var_os("LH_DUMP").is_some()
-                    && (architecture != 90 || !format!("{kernel:?}").contains("F32"))
-                {
-                    continue;
-                } // LH
+            for architecture in [75, 80, 86, 89, 90, 100, 120].into_iter().filter(|&it| it >= oldest) {
                 let cubin = nvrtc().unwrap().compile(&source(kernel, architecture).unwrap(), architecture);
                 let cubin = cubin.unwrap_or_else(|error| panic!("{kernel:?}: {error}"));
-                if std::env::var_os("LH_DUMP").is_some() {
-                    std::fs::write(
-                        format!(
-                            "/tmp/w/dump/{}.cubin",
-                            format!("{kernel:?}").replace(|c: char| !c.is_alphanumeric(), "")
-                        ),
-                        &cubin,
-                    )
-                    .unwrap();
-                } // LH
                 assert!(cubin.starts_with(b"\x7fELF"), "{kernel:?} on sm_{architecture}");
             }
         });

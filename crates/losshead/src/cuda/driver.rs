@@ -84,7 +84,7 @@ pub struct Driver {
     pub info: LibraryInfo,
 }
 
-/// Calls a function of a [`Driver`] or [`super::nvrtc::Nvrtc`], and turns its status into a `Result`.
+/// Calls a function of the [`Driver`] or another library, and turns its status into a `Result`.
 macro_rules! call {
     ($library:expr, $name:ident($($argument:expr),*)) => {
         $library.check(stringify!($name), ($library.api.$name)($($argument),*))

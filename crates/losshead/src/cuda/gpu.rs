@@ -11,6 +11,8 @@ use std::marker::PhantomData;
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 
 const OLDEST_ARCHITECTURE: u32 = 75;
+/// The first with FP8.
+pub const FP8_ARCHITECTURE: u32 = 89;
 /// Freed workspace that the easy calls keep for their next run.
 const POOL_RETAINS: u64 = 256 << 20;
 
@@ -72,6 +74,7 @@ pub struct Gpu {
     functions: RwLock<HashMap<TypeId, Box<dyn Any + Send + Sync>>>,
     compiling: Mutex<()>,
     pool: Mutex<Option<Handle>>,
+    pub(super) cublaslt: Mutex<Option<Handle>>,
 }
 
 impl std::fmt::Debug for Gpu {
@@ -81,7 +84,7 @@ impl std::fmt::Debug for Gpu {
 }
 
 /// No lock here guards an invariant that a panic could break.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -126,7 +129,16 @@ impl Gpu {
             functions: RwLock::default(),
             compiling: Mutex::default(),
             pool: Mutex::default(),
+            cublaslt: Mutex::default(),
         })
+    }
+
+    /// Refuses `what` on a GPU before `sm_{least}`.
+    pub fn require(&self, what: &str, least: u32) -> Result {
+        if self.architecture >= least {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!("{what} needs sm_{least} or later, and {self:?} is sm_{}", self.architecture)))
     }
 
     /// Whether a kernel can start before the one ahead of it ends. Graphs record that since CUDA 12.3.
@@ -148,6 +160,11 @@ impl Gpu {
         // SAFETY: it pops what was pushed above.
         unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut current)) }?;
         result
+    }
+
+    /// [`Self::enter`], for calls that touch no stream and must work while one is being captured.
+    pub fn set_up<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.enter(|| self.driver.outside_capture(work))
     }
 
     /// Loads the kernels. Those that are new to the process compile side by side.
@@ -186,7 +203,7 @@ impl Gpu {
             call!(self.driver, cuModuleGetFunction(&mut handle, module, name.as_ptr()))?;
             call!(self.driver, cuFuncSetAttribute(handle, MAX_DYNAMIC_SHARED_BYTES, self.shared_limit as c_int))
         };
-        self.enter(|| self.driver.outside_capture(load))?;
+        self.set_up(load)?;
         let mut functions = self.functions.write().unwrap_or_else(PoisonError::into_inner);
         let table = functions.entry(TypeId::of::<K>()).or_insert_with(|| Box::new(HashMap::<K, Function<K>>::new()));
         let table = table.downcast_mut::<HashMap<K, Function<K>>>().expect("tables are keyed by their type");

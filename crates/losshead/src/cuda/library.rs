@@ -93,9 +93,23 @@ fn folders() -> Vec<PathBuf> {
 
 /// Opens the first of `names` that is, in this order: already in the process, on the system's
 /// library path, in a CUDA toolkit, or in a Python environment.
-pub fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
+fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
     let on_disk =
         std::iter::once_with(folders).flatten().flat_map(|folder| names.iter().map(move |name| folder.join(name)));
     let by_name = names.iter().filter(|name| is_loaded(name)).chain(names).map(PathBuf::from);
     by_name.chain(on_disk).find_map(|path| Some((open(&path)?, path)))
+}
+
+/// Finds `lib{stem}` for the driver's major version or an older one, since it loads no newer machine code.
+pub fn find_for_driver(stem: &str, package: &str) -> Result<(&'static Library, PathBuf)> {
+    let newest = super::driver::driver().map_or(13, |driver| driver.info.version.0.min(13));
+    let names: Vec<_> = (12..=newest).rev().map(|major| format!("lib{stem}.so.{major}")).collect();
+    find(&names).ok_or_else(|| {
+        let suffix = if newest == 12 { "-cu12" } else { "" };
+        Error::Unavailable(format!(
+            "{} was not found: install the CUDA toolkit, or run `pip install {package}{suffix}` in the \
+             active Python environment",
+            names.join(" or ")
+        ))
+    })
 }

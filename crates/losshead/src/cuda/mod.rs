@@ -2,6 +2,7 @@
 
 mod cache;
 pub(crate) mod compile;
+pub(crate) mod cublaslt;
 mod driver;
 mod gpu;
 #[cfg(feature = "cudarc")]
@@ -17,7 +18,7 @@ pub use cache::kernel_cache_dir;
 pub use gpu::{GpuInfo, gpus};
 pub use library::LibraryInfo;
 
-pub(crate) use gpu::{Function, Gpu};
+pub(crate) use gpu::{FP8_ARCHITECTURE, Function, Gpu, lock};
 pub(crate) use queue::{Launch, Queue};
 
 use crate::Result;
@@ -30,4 +31,9 @@ pub fn driver_info() -> Result<LibraryInfo> {
 /// Loads NVRTC, which compiles the kernels.
 pub fn nvrtc_info() -> Result<LibraryInfo> {
     Ok(nvrtc::nvrtc()?.info.clone())
+}
+
+/// Loads cuBLASLt, which only products need.
+pub fn cublaslt_info() -> Result<LibraryInfo> {
+    Ok(cublaslt::cublaslt()?.info.clone())
 }

@@ -1,6 +1,6 @@
 //! NVRTC, which turns CUDA C++ into machine code.
 
-use super::driver::{Handle, call, driver};
+use super::driver::{Handle, call};
 use super::library::{self, LibraryInfo, functions};
 use crate::{Error, Result};
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -41,17 +41,7 @@ impl Drop for Program<'_> {
 
 impl Nvrtc {
     fn load() -> Result<Self> {
-        // A driver loads machine code from its own major version or an older one.
-        let newest = driver().map_or(13, |driver| driver.info.version.0.min(13));
-        let names: Vec<_> = (12..=newest).rev().map(|major| format!("libnvrtc.so.{major}")).collect();
-        let (library, path) = library::find(&names).ok_or_else(|| {
-            let package = if newest == 12 { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
-            Error::Unavailable(format!(
-                "{} was not found: install the CUDA toolkit, or run `pip install {package}` in the \
-                 active Python environment",
-                names.join(" or ")
-            ))
-        })?;
+        let (library, path) = library::find_for_driver("nvrtc", "nvidia-cuda-nvrtc")?;
         let mut nvrtc = Self { api: Api::load(library)?, info: LibraryInfo { path, version: (0, 0) } };
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to live integers.

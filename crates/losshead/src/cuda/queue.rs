@@ -40,7 +40,7 @@ impl Launch {
 #[derive(Debug)]
 pub struct Queue {
     pub gpu: &'static Gpu,
-    stream: Handle,
+    pub(super) stream: Handle,
     record: Record,
     #[cfg(feature = "cudarc")]
     pub(super) cudarc: Option<std::sync::Arc<cudarc::driver::CudaStream>>,

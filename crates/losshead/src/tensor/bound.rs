@@ -44,6 +44,11 @@ impl Tensor {
         self.address + offset * self.dtype.size()
     }
 
+    /// The elements from `index` on.
+    pub fn starting_at(self, index: [usize; MAX_RANK]) -> Self {
+        Self { address: self.address_of(index), ..self }
+    }
+
     /// The same elements with `count` more dimensions, of size 1, in front. There must be room.
     pub fn with_leading_axes(mut self, count: usize) -> Self {
         self.strides.rotate_right(count);

@@ -27,6 +27,15 @@ impl Layout {
         Self::strided(shape, std::array::from_fn(stride))
     }
 
+    pub fn transposed(mut self) -> Self {
+        if self.rank < 2 {
+            return Self { rank: 2, ..self };
+        }
+        self.shape.swap(self.rank - 2, self.rank - 1);
+        self.strides.swap(self.rank - 2, self.rank - 1);
+        self
+    }
+
     pub fn shape(&self) -> &[usize] {
         &self.shape[..self.rank]
     }

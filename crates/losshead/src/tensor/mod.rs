@@ -4,11 +4,11 @@ mod bound;
 mod layout;
 
 pub(crate) use bound::{Bound, Tensor, Wanted};
+pub(crate) use layout::Layout;
 
 #[cfg(feature = "cudarc")]
 use crate::cuda::interop::{Readable, Writable};
 use crate::{DType, Device, Element};
-use layout::Layout;
 use std::marker::PhantomData;
 
 /// What a view knows besides its address.
@@ -71,6 +71,12 @@ macro_rules! layout_methods {
                 self
             }
 
+            /// The same memory with its last two dimensions swapped. A vector becomes a column.
+            pub fn transposed(mut self) -> Self {
+                self.header.layout = self.header.layout.transposed();
+                self
+            }
+
             /// The size of each dimension.
             pub fn shape(&self) -> &[usize] {
                 self.header.layout.shape()
@@ -123,6 +129,16 @@ impl<'a> ViewMut<'a> {
     /// that is queued with this view has finished.
     pub unsafe fn from_raw(device: Device, dtype: DType, address: usize, len: usize) -> Self {
         Self { header: Header::flat(dtype, device, len), sink: Sink::Address(address, PhantomData) }
+    }
+
+    /// The same view for a shorter time, so that this one can be used again.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        let sink = match &mut self.sink {
+            Sink::Address(address, _) => Sink::Address(*address, PhantomData),
+            #[cfg(feature = "cudarc")]
+            Sink::Cudarc(buffer) => Sink::Cudarc(&mut **buffer),
+        };
+        ViewMut { header: self.header, sink }
     }
 
     #[cfg(feature = "cudarc")]

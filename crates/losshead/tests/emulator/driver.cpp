@@ -40,6 +40,12 @@ int allocate(void** address, size_t bytes, bool on_host) {
 }
 }  // namespace
 
+// Queues a library's work as a kernel of one thread, so that its accesses are checked.
+int enqueue_as_kernel(void* stream, std::function<void()> work) {
+  auto entry = [](const void* work) { (*(const std::function<void()>*)work)(); };
+  return enqueue((Stream*)stream, [=, context = stack.back()] { machine::run(entry, &work, context->device, 1, 1, 0); });
+}
+
 // Trailing parameters that make no difference here are left out.
 extern "C" {
 int cuInit() { return OK; }

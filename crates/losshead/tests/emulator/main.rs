@@ -1,6 +1,6 @@
 //! The real CUDA plans, host logic included, on an emulated driver.
 //!
-//! The C++ beside this file is built into stand-ins for `libcuda` and `libnvrtc`. Once they are
+//! The C++ beside this file is built into stand-ins for `libcuda`, `libnvrtc` and `libcublasLt`. Once they are
 //! in the process, the library and cudarc find them by name, so neither needs a hook.
 
 #[path = "../suite/mod.rs"]
@@ -18,7 +18,8 @@ const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
 fn install() {
     // Cached kernels hold the prelude too, so each version of it has its own folder.
     let mut hasher = DefaultHasher::new();
-    [include_str!("prelude.h"), include_str!("machine.h"), include_str!("nvrtc.cpp")].hash(&mut hasher);
+    [include_str!("prelude.h"), include_str!("floats.h"), include_str!("machine.h"), include_str!("nvrtc.cpp")]
+        .hash(&mut hasher);
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{:x}", hasher.finish()));
     std::fs::create_dir_all(&cache).unwrap();
     // SAFETY: every other test thread waits for this function before it does anything.
@@ -27,8 +28,9 @@ fn install() {
     let built = tempfile::tempdir_in(&cache).unwrap();
     let driver = built.path().join("libcuda.so.1");
     let libraries = [
-        ("libcuda.so.1", vec!["driver.cpp", "machine.cpp"]),
+        ("libcuda.so.1", vec!["driver.cpp", "machine.cpp", "cublaslt.cpp"]),
         ("libcuda.so", vec!["-Wl,--no-as-needed", driver.to_str().unwrap()]),
+        ("libcublasLt.so.13", vec!["-Wl,--no-as-needed", driver.to_str().unwrap()]),
         ("libnvrtc.so.13", vec!["nvrtc.cpp"]),
     ];
     for (name, inputs) in libraries {
@@ -77,5 +79,6 @@ fn a_second_and_older_gpu_works_whichever_context_is_current() {
     assert_eq!(second.plan(&case).sku().architecture, "sm_75");
     suite::ctc::assert_matches(&second, &case);
     suite::margin::random::margin_with_any_number_of_labels_matches_the_reference(&second);
+    suite::matmul::cuda::matmul_names_what_an_old_gpu_lacks(&second);
     suite::ctc::cuda::devices_do_not_mix(&first, &second);
 }

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "floats.h"
 #include "machine.h"
 
 #define __device__
@@ -49,6 +50,9 @@ template <class... T> void st_volatile_global(Address at, T... x) { st_global(at
 template <class T> void red_global_add(Address at, T x) { *(T*)machine::global(at, sizeof x) += x; }
 template <class T> void red_shared_add(Address at, T x) { *(T*)machine::shared(at, sizeof x) += x; }
 inline void atom_global_add(Address at, unsigned x, unsigned& old) { ld_global(at, old), red_global_add(at, x); }
+inline void atom_global_max(Address at, unsigned x, unsigned& old) { ld_global(at, old), st_global(at, max(old, x)); }
+inline void ld_global_s8(Address at, unsigned& y) { y = *(signed char*)machine::global(at, 1); }
+inline void st_global_s8(Address at, unsigned x) { st_global(at, char(x)); }
 char losshead_shared[1];
 inline void mov(unsigned& shared_memory) { shared_memory = machine::SHARED_BASE; }
 inline void atom_global_or(Address at, unsigned x, unsigned& old) { ld_global(at, old), st_global(at, old | x); }
@@ -63,19 +67,12 @@ inline void griddepcontrol_launch_dependents() {}
 inline void griddepcontrol_wait() {}
 
 inline void ex2_approx_ftz_f32(float x, float& y) { y = x < -126 ? 0 : exp2f(x); }
-inline void cvt_f32_f16(unsigned short x, float& y) { y = __builtin_bit_cast(_Float16, x); }
-inline void cvt_rn_f16_f32(float x, unsigned short& y) { y = __builtin_bit_cast(unsigned short, _Float16(x)); }
-inline void cvt_rn_f16x2_f32(float high, float low, unsigned& y) {
-  unsigned short halves[2];
-  cvt_rn_f16_f32(low, halves[0]), cvt_rn_f16_f32(high, halves[1]), read(halves, y);
-}
-inline unsigned to_bf16(float x) {
-  if (x != x) return 0x7fff;
-  int exponent;
-  double rounded = rint(std::frexp(double(x), &exponent) * 256) / 256;
-  return __builtin_bit_cast(unsigned, float(std::ldexp(rounded, exponent))) >> 16;
-}
-inline void cvt_rn_bf16x2_f32(float high, float low, unsigned& y) { y = to_bf16(high) << 16 | to_bf16(low); }
+inline void cvt_f32_f16(unsigned short x, float& y) { y = HALF.widen(x); }
+inline void cvt_rn_f16_f32(float x, unsigned short& y) { y = HALF.narrow(x); }
+inline void cvt_rn_f16x2_f32(float high, float low, unsigned& y) { y = HALF.narrow(high) << 16 | HALF.narrow(low); }
+inline void cvt_rn_bf16x2_f32(float high, float low, unsigned& y) { y = BRAIN.narrow(high) << 16 | BRAIN.narrow(low); }
+inline void cvt_rn_satfinite_e4m3x2_f32(float high, float low, unsigned short& y) { y = E4M3.narrow(high) << 8 | E4M3.narrow(low); }
+inline void cvt_rn_satfinite_e5m2x2_f32(float high, float low, unsigned short& y) { y = E5M2.narrow(high) << 8 | E5M2.narrow(low); }
 
 inline void shfl_sync_idx(unsigned x, unsigned from, unsigned& y) { y = machine::exchange(x)[from < WARP ? from : lane()]; }
 inline void shfl_sync_up(unsigned x, unsigned by, unsigned& y) { shfl_sync_idx(x, lane() - by, y); }

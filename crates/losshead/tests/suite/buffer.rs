@@ -2,13 +2,13 @@
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
-use losshead::{DType, Device, View, ViewMut, bf16, f16};
+use losshead::{DType, Device, F8E4M3, F8E5M2, View, ViewMut, bf16, f16};
 use std::sync::Arc;
 
 /// Fills memory that a run must not read, or must overwrite. As a float of any type it is NaN.
 const GARBAGE: u8 = 0xff;
 /// Fills the gaps of an output, which a run must leave alone.
-const GAP: f64 = 77.0;
+const GAP: f64 = 80.0;
 
 /// How a `[frames, batch, classes]` tensor lies in memory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,6 +20,10 @@ pub enum Order {
     FramesLast,
     /// Time-major, one element into its buffer and with three more between rows.
     Gapped,
+    /// Time-major, one element into its buffer.
+    Offset,
+    /// Time-major, with gaps that keep every row aligned.
+    Pitched,
 }
 
 impl Order {
@@ -33,6 +37,11 @@ impl Order {
             Self::BatchMajor => (0, [classes, frames * classes, 1], dense),
             Self::FramesLast => (0, [1, classes * frames, frames], dense),
             Self::Gapped => (1, [batch * (classes + 3), classes + 3, 1], 1 + frames * batch * (classes + 3)),
+            Self::Offset => (1, [batch * classes, classes, 1], 1 + dense),
+            Self::Pitched => {
+                let pitch = (classes + 1).next_multiple_of(16);
+                (0, [batch * pitch, pitch, 1], frames * batch * pitch)
+            }
         }
     }
 
@@ -45,7 +54,12 @@ impl Order {
 
     /// An output before a run.
     pub fn unwritten(self, shape: [usize; 3]) -> Vec<f64> {
-        self.spread(shape, std::iter::repeat(f64::NAN), GAP)
+        self.marked(shape, std::iter::repeat(f64::NAN))
+    }
+
+    /// An output that holds `values` before a run.
+    pub fn marked(self, shape: [usize; 3], values: impl IntoIterator<Item = f64>) -> Vec<f64> {
+        self.spread(shape, values, GAP)
     }
 
     /// An output's elements after it.
@@ -95,6 +109,8 @@ impl Buffer {
     pub fn floats(gpu: Gpu, dtype: DType, values: &[f64]) -> Self {
         let values = values.iter().copied();
         match dtype {
+            DType::F8E4M3 => Self::new(gpu, dtype, values.map(F8E4M3::from_f64)),
+            DType::F8E5M2 => Self::new(gpu, dtype, values.map(F8E5M2::from_f64)),
             DType::F16 => Self::new(gpu, dtype, values.map(f16::from_f64)),
             DType::Bf16 => Self::new(gpu, dtype, values.map(bf16::from_f64)),
             DType::F32 => Self::new(gpu, dtype, values.map(|value| value as f32)),
@@ -154,6 +170,8 @@ impl Buffer {
         let copied = self.gpu.as_ref().map(|memory| pod_collect_to_vec(&memory.stream().clone_dtoh(memory).unwrap()));
         let words = copied.as_ref().unwrap_or(&self.host);
         match self.dtype {
+            DType::F8E4M3 => widened::<F8E4M3>(words, self.len),
+            DType::F8E5M2 => widened::<F8E5M2>(words, self.len),
             DType::F16 => widened::<f16>(words, self.len),
             DType::Bf16 => widened::<bf16>(words, self.len),
             DType::F32 => widened::<f32>(words, self.len),

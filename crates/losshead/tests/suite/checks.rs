@@ -1,6 +1,6 @@
 //! Comparing results, for every operation.
 
-use losshead::{DType, Result, bf16, f16};
+use losshead::{DType, F8E4M3, F8E5M2, Result, bf16, f16};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
@@ -15,6 +15,8 @@ pub struct Outputs {
 
 pub fn rounded(dtype: DType, x: f64) -> f64 {
     match dtype {
+        DType::F8E4M3 => F8E4M3::from_f64(x).into(),
+        DType::F8E5M2 => F8E5M2::from_f64(x).into(),
         DType::F16 => f16::from_f64(x).into(),
         DType::Bf16 => bf16::from_f64(x).into(),
         DType::F32 => (x as f32).into(),
@@ -25,6 +27,8 @@ pub fn rounded(dtype: DType, x: f64) -> f64 {
 /// What storing a result may add to its error: half a unit in the last place, and half the least subnormal.
 pub fn rounding_error(dtype: DType) -> (f64, f64) {
     match dtype {
+        DType::F8E4M3 => (2f64.powi(-4), 2f64.powi(-10)),
+        DType::F8E5M2 => (2f64.powi(-3), 2f64.powi(-17)),
         DType::F16 => (2f64.powi(-11), 2f64.powi(-25)),
         DType::Bf16 => (2f64.powi(-8), 0.0),
         _ => (0.0, 0.0),
@@ -59,11 +63,17 @@ pub fn for_cases<S: Strategy>(count: u32, cases: S, test: impl Fn(S::Value)) {
     TestRunner::new(config).run(&cases, passes).unwrap();
 }
 
-pub fn least_finite(dtype: DType) -> f64 {
+pub fn greatest_finite(dtype: DType) -> f64 {
     match dtype {
-        DType::F16 => f16::MIN.into(),
-        DType::Bf16 => bf16::MIN.into(),
-        DType::F32 => f32::MIN.into(),
-        _ => f64::MIN,
+        DType::F8E4M3 => 448.0,
+        DType::F8E5M2 => 57344.0,
+        DType::F16 => f16::MAX.into(),
+        DType::Bf16 => bf16::MAX.into(),
+        DType::F32 => f32::MAX.into(),
+        _ => f64::MAX,
     }
+}
+
+pub fn least_finite(dtype: DType) -> f64 {
+    -greatest_finite(dtype)
 }

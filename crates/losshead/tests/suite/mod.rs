@@ -7,6 +7,7 @@ mod buffer;
 mod checks;
 pub mod ctc;
 pub mod margin;
+pub mod matmul;
 mod rig;
 
 pub use buffer::{Buffer, Order};
@@ -87,6 +88,30 @@ macro_rules! everywhere {
                 margin_of_many_rows_matches_the_reference,
                 margin_gives_the_same_bits_from_every_call,
             }
+            matmul::known::{
+                matmul_of_f32_is_not_tf32,
+                matmul_takes_each_operand_misaligned,
+                matmul_applies_each_scale_once,
+                matmul_keeps_a_split_sum_in_f32,
+                matmul_with_no_terms_is_its_epilogue,
+                matmul_has_the_tanh_form_of_gelu,
+                matmul_passes_a_nan_on,
+            }
+            matmul::random::{
+                matmul_of_every_type_and_epilogue_matches_the_reference,
+                matmul_with_every_pair_of_scales_matches_the_reference,
+                matmul_of_random_problems_matches_the_reference,
+                matmul_keeps_to_a_workspace_limit,
+                matmul_repeats_bit_for_bit_from_many_threads,
+            }
+            matmul::errors::{
+                matmul_names_types_that_do_not_go_together,
+                matmul_names_views_that_do_not_fit,
+            }
+            matmul::quantize::{
+                quantize_gives_the_bits_of_its_definition,
+                quantize_keeps_zeros_and_shows_poison_in_the_scale,
+            }
         );
     };
 }
@@ -101,6 +126,10 @@ macro_rules! at_full_size {
                 runs_repeat_bit_for_bit_from_many_threads,
             }
             margin::random::{margin_of_thousands_of_labels_is_exact_and_repeats}
+            matmul::random::{
+                matmul_of_a_thousand_rows_matches_the_reference,
+                matmul_of_thousands_of_odd_columns_matches_the_reference,
+            }
         );
     };
 }
@@ -117,6 +146,12 @@ macro_rules! on_cuda {
                 a_workspace_too_large_for_the_gpu_is_an_error,
             }
             margin::known::{margin_spares_the_other_rows_of_a_bad_one_in_a_graph}
+            matmul::cuda::{
+                matmul_of_usual_layers_is_one_call_of_the_library,
+                matmul_runs_each_listed_algorithm,
+                matmul_replays_in_a_graph,
+                matmul_names_the_rules_of_the_library,
+            }
         );
     };
 }

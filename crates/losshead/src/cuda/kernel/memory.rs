@@ -1,6 +1,6 @@
 //! Typed access to plain addresses.
 
-use super::ptx::{Space, load, narrow_pair, store, widen_f16};
+use super::ptx::{Space, load, narrow_pair, narrow_pair_to_fp8, store, store_byte, widen_f16};
 use super::real::Real;
 use crate::DType;
 use crate::tensor::Tensor;
@@ -68,7 +68,7 @@ impl Strided {
     }
 }
 
-/// Reads one stored float.
+/// Reads one stored float, of 16 bits or more.
 #[cube]
 pub fn read<F: Real>(address: u64, #[comptime] dtype: DType) -> F {
     if comptime![dtype.size() == 2] {
@@ -81,12 +81,20 @@ pub fn read<F: Real>(address: u64, #[comptime] dtype: DType) -> F {
 /// Rounds and stores one float.
 #[cube]
 pub fn write<F: Real>(address: u64, value: F, #[comptime] dtype: DType) {
-    if comptime![dtype.size() == 2] {
+    if comptime![dtype.is_fp8()] {
+        store_byte(address, narrow_pair_to_fp8(f32::cast_from(value), 0.0, comptime![dtype == DType::F8E5M2]));
+    } else if comptime![dtype.size() == 2] {
         let pair = narrow_pair(f32::cast_from(value), 0.0, comptime![dtype == DType::Bf16]);
         store::<u16>(address, pair as u16, Space::Global);
     } else {
         store::<F>(address, value, Space::Global);
     }
+}
+
+/// The bits of a magnitude. As integers they are in order, with NaN above infinity.
+#[cube]
+pub fn magnitude_bits(value: f32) -> u32 {
+    u32::reinterpret(value) & 0x7fff_ffff
 }
 
 /// The 16-bit float in the low half of `word`.
@@ -118,7 +126,11 @@ pub fn pack<F: Real>(values: &Array<F>, #[comptime] first: usize, #[comptime] dt
     let mut words = Words::new(0u32);
     #[unroll]
     for k in 0..4usize {
-        let word = if comptime![dtype.size() == 2] {
+        let word = if comptime![dtype.is_fp8()] {
+            let (at, e5m2) = (first + 4 * k, comptime![dtype == DType::F8E5M2]);
+            let low = narrow_pair_to_fp8(f32::cast_from(values[at]), f32::cast_from(values[at + 1]), e5m2);
+            low | (narrow_pair_to_fp8(f32::cast_from(values[at + 2]), f32::cast_from(values[at + 3]), e5m2) << 16)
+        } else if comptime![dtype.size() == 2] {
             let (low, high) = (values[first + 2 * k], values[first + 2 * k + 1]);
             narrow_pair(f32::cast_from(low), f32::cast_from(high), comptime![dtype == DType::Bf16])
         } else if comptime![dtype.size() == 4] {

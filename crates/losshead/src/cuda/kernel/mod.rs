@@ -4,6 +4,7 @@
 //! plain addresses, not CubeCL's buffers: those are `__restrict__`, and of one fixed type each.
 
 pub mod memory;
+pub mod patch;
 pub mod ptx;
 pub mod real;
 pub mod row;

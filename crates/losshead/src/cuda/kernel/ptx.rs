@@ -99,6 +99,24 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
+/// Loads a byte of global memory, into the low bits. PTX has no registers of that size.
+#[cube]
+pub fn load_byte(address: u64) -> u32 {
+    let value: u32;
+    gpu_asm!("ld.global.s8 {value}, [{address}];", value = out(_) value, address = in(_) by_value::<u64>(address));
+    value
+}
+
+/// Stores the low byte of `value` in global memory.
+#[cube]
+pub fn store_byte(address: u64, value: u32) {
+    gpu_asm!(
+        "st.global.s8 [{address}], {value};",
+        address = in(_) by_value::<u64>(address),
+        value = in(_) by_value::<u32>(value)
+    );
+}
+
 /// Asks for the global memory around an address to be brought to L2.
 #[cube]
 pub fn prefetch(address: u64) {
@@ -215,6 +233,21 @@ pub fn narrow_pair(low: f32, high: f32, #[comptime] brain: bool) -> u32 {
     } else {
         narrow_on_turing(low, brain) | (narrow_on_turing(high, brain) << 16)
     }
+}
+
+/// Rounds two floats to E4M3 or E5M2, saturating, and packs their bits into half a word. It needs sm_89.
+#[cube]
+pub fn narrow_pair_to_fp8(low: f32, high: f32, #[comptime] e5m2: bool) -> u32 {
+    let format = comptime![if e5m2 { "e5m2x2" } else { "e4m3x2" }];
+    let pair: u16;
+    gpu_asm!(
+        "cvt.rn.satfinite.{format}.f32 {pair}, {high}, {low};",
+        pair = out(_) pair,
+        high = in(_) by_value::<f32>(high),
+        low = in(_) by_value::<f32>(low),
+        options(pure, nomem)
+    );
+    pair as u32
 }
 
 #[cube]

@@ -68,8 +68,8 @@ pub fn scan<T: Int>(x: T, units: u32, #[comptime] index: usize) -> (T, T) {
     let mut total = shuffle::<T>(through_here, Lane::At, (UNIT_POS_X % PLANE) | (lanes - 1));
     if units > PLANE {
         let partial = exchange::<T>(total, nothing, units, index);
-        let is_earlier = UNIT_POS_X % PLANE < UNIT_POS_X / PLANE;
-        before += reduce_lanes::<T>(select(is_earlier, partial, nothing), Combine::Sum, PLANE);
+        let (plane, lane) = (UNIT_POS_X / PLANE, UNIT_POS_X % PLANE);
+        before += reduce_lanes::<T>(select(lane < plane, partial, nothing), Combine::Sum, PLANE);
         total = reduce_lanes::<T>(partial, Combine::Sum, PLANE);
     }
     (before, total)

@@ -61,6 +61,7 @@ pub fn rank_classes<F: Real>(
                     sum += rank_some::<F>(memory, ladder, &mut values, factor, first, together);
                 }
             }
+            #[allow(clippy::collapsible_if, reason = "the outer condition is settled at compile time")]
             if comptime![slots > items] {
                 if round == 0 {
                     sum += rank_some::<F>(memory, ladder, &mut values, factor, items, 1usize);

@@ -1,0 +1,25 @@
+//! The kernels that go before and after cuBLASLt's.
+
+mod copy;
+mod finish;
+
+pub use copy::{CopyJob, CopyKernel};
+pub use finish::{Addend, FinishJob, FinishKernel};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::DType;
+    use crate::cuda::FP8_ARCHITECTURE;
+    use crate::cuda::compile::tests::{assert_compile, assert_compile_from};
+
+    #[test]
+    #[ignore = "needs NVRTC; scripts/check runs it"]
+    fn every_variant_compiles_for_every_architecture() {
+        let copies = [(1, true), (1, false), (2, false), (4, false), (8, false)];
+        assert_compile(copies.map(|(element_bytes, transposes)| CopyKernel { element_bytes, transposes }));
+        let finishes = |dtypes: &[DType]| dtypes.iter().map(|&dtype| FinishKernel { dtype }).collect::<Vec<_>>();
+        assert_compile(finishes(DType::FLOATS));
+        assert_compile_from(FP8_ARCHITECTURE, finishes(DType::FP8));
+    }
+}
