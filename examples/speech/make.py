@@ -34,7 +34,8 @@ def main() -> None:
     spoken = "".join(letter for letter in " ".join(text.upper().split()) if letter not in ",.")
     target = torch.tensor(processor.tokenizer(spoken).input_ids)
     log_probs = logits.double().log_softmax(1)
-    loss = torch.nn.functional.ctc_loss(log_probs, target, (len(logits),), (len(target),), reduction="sum")
+    lengths = torch.tensor(len(logits)), torch.tensor(len(target))
+    loss = torch.nn.functional.ctc_loss(log_probs, target, *lengths, reduction="sum")
     print(f"heard: {processor.decode(logits.argmax(1))}\nPyTorch's loss in float64: {loss.item()!r}")
 
 

@@ -60,10 +60,11 @@ def ctc_peers(frames: int, batch: int, classes: int, labels: int, device: str) -
     padded = torch.randint(1, classes, (batch, labels), device=device)
     flat = padded.flatten().int().cpu()
     lengths = [frames] * batch, [labels] * batch
+    length_tensors = torch.tensor(lengths[0]), torch.tensor(lengths[1])
 
     def through_autograd(targets: torch.Tensor) -> object:
         logits = next(inputs)
-        return torch.autograd.grad(ctc_loss(logits.log_softmax(2), targets, *lengths), logits)
+        return torch.autograd.grad(ctc_loss(logits.log_softmax(2), targets, *length_tensors), logits)
 
     def bare(deterministic: bool) -> object:
         return torch._cudnn_ctc_loss(next(inputs).detach(), flat, *lengths, 0, deterministic, False)

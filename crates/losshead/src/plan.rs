@@ -19,7 +19,7 @@ pub enum Reduction {
 /// How much accuracy a plan may trade for speed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
-    /// None: f32 means f32.
+    /// None that the hardware can avoid: f32 means f32.
     #[default]
     Full,
     /// A product on a GPU may cut f32 factors to TF32, and accumulate FP8 ones in fewer bits.
@@ -146,7 +146,8 @@ impl fmt::Display for Sku {
 pub struct PrecisionGuarantee {
     /// The narrowest type that arithmetic is done in.
     pub math: DType,
-    /// The type in which a batch's losses, or a product's terms, are summed.
+    /// The type in which a batch's losses, or a product's terms, are summed. A GPU's tensor cores add
+    /// short runs of FP8 terms in about 14 bits before they reach it.
     pub accumulator: DType,
     /// Reduced if this plan falls short of those two types, as its [`Preference`] let it.
     pub precision: Precision,

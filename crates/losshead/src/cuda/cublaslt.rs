@@ -197,7 +197,7 @@ impl Session {
             let read = self.library.api.cublasLtMatmulAlgoConfigGetAttribute;
             // SAFETY: the value has room for that size, and its low bytes come first.
             unsafe { read(algorithm, attribute, from_mut(&mut value).cast(), size, &mut written) };
-            (value != 0 || attribute == 0).then(|| format!("{name}{value}"))
+            (attribute == 0 || value > u32::from(name == "split")).then(|| format!("{name}{value}"))
         };
         (0..).zip(names).filter_map(field).collect::<Vec<_>>().join("-")
     }

@@ -41,7 +41,7 @@ use lru::LruCache;
 use std::num::NonZero;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-/// How many GPU plans [`multiply`] keeps. Each takes a few kilobytes of host memory.
+/// How many GPU plans [`multiply`] keeps. Each takes about two kilobytes of host memory for each part of its D.
 pub const CACHED_PLANS: usize = 8192;
 
 /// Computes D, with a plan and a workspace of its own.

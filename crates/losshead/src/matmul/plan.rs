@@ -94,7 +94,7 @@ impl Plan {
         }
     }
 
-    /// Names the code that runs. On a GPU the variant counts the steps, and ends with the algorithm.
+    /// Names the code that runs. On a GPU the variant counts the steps, and names each call's algorithm, the main one last.
     pub fn sku(&self) -> Sku {
         let (backend, variant) = match &self.engine {
             Engine::Cpu(engine) => (Backend::Gemm, engine.variant()),

@@ -3,6 +3,7 @@
 //! A scale is the greatest magnitude of its tensor or row, divided by the format's greatest number,
 //! and at least 2^-126. An element is its value times the reciprocal of that, rounded to nearest.
 //! A NaN or an infinity becomes the scale. Both devices give the same bits.
+//! Row scales are those of the view's rows, so a product's B is quantised as `[n, k]`.
 //!
 //! ```
 //! use losshead::matmul::Scaling;

@@ -96,7 +96,7 @@ ATTRIBUTES(cublasLtMatmulDesc)
 ATTRIBUTES(cublasLtMatrixLayout)
 ATTRIBUTES(cublasLtMatmulPreference)
 
-// The favourite needs a workspace, and the other does not.
+// The favourite claims a split sum and needs a workspace, and the other does not.
 int cublasLtMatmulAlgoGetHeuristic(void*, D op, D a, D b, D c, D d, D preference, int most, Algorithm* found, int* count) {
   const Descriptor& wish = *preference;
   if (wish[REDUCTIONS] != 2) return FAILED;
@@ -106,7 +106,7 @@ int cublasLtMatmulAlgoGetHeuristic(void*, D op, D a, D b, D c, D d, D preference
       found[(*count)++] = {bytes, {wish[ALIGNMENT], wish[ALIGNMENT + 1], wish[ALIGNMENT + 2], wish[ALIGNMENT + 3]}, {}, bytes};
   return check(*op, a, b, c, d);
 }
-int cublasLtMatmulAlgoConfigGetAttribute(const Algorithm* it, int key, int* value) { return *value = key ? 0 : it->id, OK; }
+int cublasLtMatmulAlgoConfigGetAttribute(const Algorithm* it, int key, int* value) { return *value = key == 0 ? it->id : key == 2 && it->workspace ? 2 : 0, OK; }
 
 int cublasLtMatmul(void*, D operation, const void* alpha_at, size_t A, D a_at, size_t B, D b_at, const void* beta_at, size_t C, D c_at,
                    size_t out, D d_at, const Algorithm* algorithm, size_t workspace, size_t bytes, void* stream) {

@@ -3,6 +3,7 @@
 // Each test binary uses a part of the suite.
 #![allow(dead_code, unused_macros, unused_imports)]
 
+mod allocations;
 mod buffer;
 mod checks;
 pub mod ctc;
@@ -10,6 +11,7 @@ pub mod margin;
 pub mod matmul;
 mod rig;
 
+pub use allocations::allocations_in;
 pub use buffer::{Buffer, Order};
 pub use checks::*;
 pub use rig::{Rig, capture};
@@ -101,7 +103,7 @@ macro_rules! everywhere {
                 matmul_of_every_type_and_epilogue_matches_the_reference,
                 matmul_with_every_pair_of_scales_matches_the_reference,
                 matmul_of_random_problems_matches_the_reference,
-                matmul_keeps_to_a_workspace_limit,
+                matmul_runs_within_the_workspace_that_a_refusal_names,
                 matmul_repeats_bit_for_bit_from_many_threads,
             }
             matmul::errors::{
@@ -150,6 +152,7 @@ macro_rules! on_cuda {
                 matmul_of_usual_layers_is_one_call_of_the_library,
                 matmul_runs_each_listed_algorithm,
                 matmul_replays_in_a_graph,
+                matmul_allocates_nothing_once_it_is_planned,
                 matmul_names_the_rules_of_the_library,
             }
         );

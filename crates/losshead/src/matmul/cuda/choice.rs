@@ -4,14 +4,14 @@ use super::parameters::{Compute, Matrix, Parameters, can_fuse};
 use super::route::{Route, Step, Tactic};
 use crate::cuda::{FP8_ARCHITECTURE, Gpu};
 use crate::matmul::problem::{ALIGNMENT, BLOCK, Scaling};
-use crate::matmul::product::{Operand, Product, Role};
+use crate::matmul::product::{Operand, Product};
 use crate::{DType, Error, Precision, Preference, Result};
 
-/// A staged D is made in parts of this many bytes, or of this many columns if that is more.
+/// What is staged for each column is staged in parts of this many bytes, or this many columns if that is more.
 const STAGED_BYTES: usize = 64 << 20;
 const LEAST_WIDTH: usize = 2048;
-/// The most calls of the library in one run.
-const MAX_CALLS: usize = 1 << 16;
+/// The most parts. It keeps plans small.
+const MAX_PARTS: usize = 4096;
 
 /// Refuses what no route can do.
 pub fn check_support(product: &Product, gpu: &Gpu) -> Result {
@@ -32,57 +32,55 @@ pub fn check_support(product: &Product, gpu: &Gpu) -> Result {
     if [product.a.scaling(), product.w.scaling()] == [Some(Scaling::Blocks128x128); 2] {
         return refuse("cuBLASLt takes 128 x 128 blocks of scales on one factor only");
     }
-    if product.has_blocks() && product.shape[0] > MAX_CALLS {
-        return refuse(&format!("with blocks of scales, a batch may have at most {MAX_CALLS} matrices"));
-    }
     Ok(())
 }
 
 /// Those within the workspace limit come first, the fastest leading. The rest follow, the smallest leading.
 pub fn routes(product: &Product, preference: Preference) -> Result<Vec<Route>> {
-    let ([batch, m, n], room) = (product.shape, preference.workspace_room());
     if product.k == 0 || product.shape.contains(&0) {
         return Ok(vec![Route::without_sums(product)]);
     }
-    let mut routes = Vec::new();
+    let (room, mut routes) = (preference.workspace_room().saturating_sub(super::SLACK), Vec::new());
     for fuses in [true, false].into_iter().filter(|&fuses| !fuses || can_fuse(product)) {
-        let column_bytes = batch * m * if fuses { product.d.dtype() } else { product.math() }.size();
-        let fitting = |bytes: usize, least: usize| (bytes / column_bytes).max(least).min(n).next_multiple_of(BLOCK);
-        let calls = |width: usize| n.div_ceil(width) * if product.has_blocks() { batch } else { 1 };
-        let usual = fitting(
-            std::env::var("LH_STAGED").map_or(STAGED_BYTES, |it| it.parse::<usize>().unwrap() << 20),
-            LEAST_WIDTH,
-        );
-        let mut widths = vec![None];
-        // The library's amax is of one call alone.
-        if n > BLOCK && !(fuses && product.amax.is_some()) {
-            let parted = [n.next_multiple_of(BLOCK), usual, fitting(room / 4, BLOCK)];
-            widths.extend(parted.into_iter().filter(|&width| calls(width) <= MAX_CALLS).map(Some));
-        }
-        let must_part = widths.contains(&Some(usual));
         for aligns in [true, false].into_iter().filter(|&aligns| aligns || !product.a.elements.dtype().is_fp8()) {
-            for &width in &widths {
-                let route = Route::new(product, Tactic { aligns, fuses, width })?;
-                let is_too_wide = must_part && widest_staged(&route) > usual;
-                if !is_too_wide && !routes.contains(&route) {
+            for route in partings(product, Tactic { aligns, fuses, width: None }, room)? {
+                if !routes.contains(&route) {
                     routes.push(route);
                 }
             }
         }
     }
     routes.sort_by_cached_key(|route| match route.staged_bytes {
-        bytes if bytes > 0 && bytes + super::SLACK > room => (bytes, 0),
+        bytes if bytes > room => (bytes, 0),
         _ => (0, route.steps.iter().map(|step| nanoseconds(step, preference.precision)).sum::<f64>() as u64),
     });
     Ok(routes)
 }
 
-fn widest_staged(route: &Route) -> usize {
-    let width = |step: &Step| match step {
-        Step::Multiply(call) if call.d.role == Role::Workspace => call.shape[2],
-        _ => 0,
+/// The routes of one tactic that differ in how they part the columns.
+fn partings(product: &Product, tactic: Tactic, room: usize) -> Result<Vec<Route>> {
+    let (n, whole) = (product.shape[2], Route::new(product, tactic)?);
+    // The library's amax is of one call alone.
+    if n <= BLOCK || whole.staged_bytes == whole.shared_bytes || (tactic.fuses && product.amax.is_some()) {
+        return Ok(vec![whole]);
+    }
+    let parted = |columns: usize| {
+        let width = (columns.min(n + BLOCK) / BLOCK).max(n.div_ceil(MAX_PARTS * BLOCK)) * BLOCK;
+        Route::new(product, Tactic { width: Some(width), ..tactic })
     };
-    route.steps.iter().map(width).max().unwrap_or(0)
+    // With its odd end set apart, the rest may need less for each column.
+    let widest = parted(n + BLOCK)?;
+    let column_bytes = (widest.staged_bytes - widest.shared_bytes).div_ceil(n / BLOCK * BLOCK).max(1);
+    let budget = std::env::var("LH_STAGED").map_or(STAGED_BYTES, |it| it.parse::<usize>().unwrap() << 20);
+    let usual = (budget / column_bytes).max(LEAST_WIDTH);
+    let mut routes = vec![parted(usual.min(room.saturating_sub(widest.shared_bytes) / column_bytes))?];
+    if routes[0].staged_bytes > room {
+        routes.push(parted(BLOCK)?);
+    }
+    if n <= LEAST_WIDTH || whole.staged_bytes - whole.shared_bytes <= budget {
+        routes.push(whole);
+    }
+    Ok(routes)
 }
 
 /// A rough time on an H100. Only the order of the routes depends on it.
@@ -150,6 +148,14 @@ mod tests {
         assert!(outline(problem, Preference::default().with_workspace_limit(16 << 20)).1 > 0);
         problem.d.strides[1] = 50264;
         assert_eq!(outline(problem, Preference::default()).0, "50176 c 88 c");
+    }
+
+    #[test]
+    fn a_staged_weight_is_parted_too() {
+        let mut problem = Problem::linear(DType::F8E4M3, 1, 128_256, 8192);
+        problem.b.strides = [0, 128_256, 1];
+        assert_eq!(outline(problem, Preference::default()).1, STAGED_BYTES);
+        assert_eq!(outline(problem, Preference::default().with_workspace_limit(0)).1, BLOCK * 8192);
     }
 
     #[test]

@@ -86,6 +86,16 @@ impl Gemm {
     /// The product must have these parameters and be in the GPU's memory, the workspace must be
     /// aligned and ours, and the context current.
     pub unsafe fn run(&self, product: &Product, values: &Values, workspace: usize, queue: &Queue) -> Result {
+        let [batch, m, n] = product.shape;
+        // SAFETY: the caller's duty is the same.
+        let call = |matrices: &Product| unsafe { self.call(matrices, values, workspace, queue) };
+        if batch == self.parameters.batch {
+            return call(product);
+        }
+        (0..batch).try_for_each(|matrix| call(&product.part([matrix..matrix + 1, 0..m, 0..n])))
+    }
+
+    unsafe fn call(&self, product: &Product, values: &Values, workspace: usize, queue: &Queue) -> Result {
         let (it, mut operation) = (&*self.descriptors, lock(&self.descriptors.operation));
         point(&mut operation, pointers(product).map(|operand| operand.map_or(0, |operand| operand.address(values))))?;
         let [a, b, d] = [product.w.elements, product.a.elements, product.d].map(|operand| operand.address(values));

@@ -50,7 +50,11 @@ impl CudaPlan {
             }
         }
         let ((major, minor), dtype) = (cublaslt()?.info.version, product.a.elements.dtype());
-        let blocks = if product.has_blocks() { " with blocks of scales, which need 12.9 or later," } else { "" };
+        let blocks = match product.has_blocks() {
+            true if (major, minor) < (12, 9) => " with blocks of scales, which need 12.9 or later,",
+            true => " with blocks of scales",
+            false => "",
+        };
         Err(Error::Unsupported(format!(
             "cuBLASLt {major}.{minor} cannot do this product of {dtype}{blocks} on sm_{}: {refusal}",
             gpu.architecture
@@ -119,8 +123,11 @@ impl CudaPlan {
             (count(|it| matches!(it, Ready::Multiply(..))), count(|it| matches!(it, Ready::Copy(..))));
         let epilogue = if self.fuses { "fused" } else { "finished" };
         let precision = if self.precision() == Precision::Reduced { ".reduced" } else { "" };
-        let algorithm = self.gemms.first().map_or("none".into(), Gemm::name);
-        format!("calls-{calls}.copies-{copies}.{epilogue}{precision}.{algorithm}")
+        let named = |gemm: &Gemm| format!(".n{}-{}", gemm.parameters.matrices[3].size[0], gemm.name());
+        format!(
+            "calls-{calls}.copies-{copies}.{epilogue}{precision}{}",
+            self.gemms.iter().rev().map(named).collect::<String>()
+        )
     }
 
     pub fn precision(&self) -> Precision {

@@ -53,7 +53,7 @@ pub struct Matrix {
     pub size: [usize; 2],
     pub leading: usize,
     pub batch_stride: usize,
-    /// Of its address, in bytes.
+    /// Of each matrix's address, in bytes.
     pub alignment: usize,
 }
 
@@ -62,12 +62,14 @@ impl Matrix {
     pub fn of(operand: Operand, [batch, rows, columns]: [usize; 3]) -> Option<Self> {
         let ([matrix, row, column], dtype) = (operand.storage.strides, operand.dtype());
         let leading = if rows == 1 { columns } else { row };
+        let batch_stride = if batch == 1 { 0 } else { matrix };
+        let is_aligned = operand.storage.aligned && (batch_stride * dtype.size()).is_multiple_of(ALIGNMENT);
         ((columns == 1 || column == 1) && (columns..=i32::MAX as usize).contains(&leading)).then_some(Self {
             dtype,
             size: [columns, rows],
             leading,
-            batch_stride: if batch == 1 { 0 } else { matrix },
-            alignment: if operand.storage.aligned { ALIGNMENT } else { dtype.size() },
+            batch_stride,
+            alignment: if is_aligned { ALIGNMENT } else { dtype.size() },
         })
     }
 
@@ -79,14 +81,14 @@ impl Matrix {
 
     /// Whether each of its columns starts at an address that tensor cores can load from.
     pub fn is_aligned(&self) -> bool {
-        self.alignment == ALIGNMENT
-            && ((self.leading | self.batch_stride) * self.dtype.size()).is_multiple_of(ALIGNMENT)
+        self.alignment == ALIGNMENT && (self.leading * self.dtype.size()).is_multiple_of(ALIGNMENT)
     }
 }
 
 /// All that cuBLASLt's descriptors hold, but for addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parameters {
+    /// Matrices in each call.
     pub batch: usize,
     /// Its A, B, C and D.
     pub matrices: [Matrix; 4],
@@ -105,10 +107,12 @@ impl Parameters {
     /// `None` if a matrix lies in a way that the library cannot describe.
     pub fn of(product: &Product, precision: Precision) -> Option<Self> {
         let ([batch, m, n], input) = (product.shape, product.a.elements.dtype());
+        // The library has no stride from one matrix's scales to the next.
+        let batch = if product.has_blocks() { 1 } else { batch };
         let (w, w_along_k) = Matrix::of_factor(product.w.elements, [batch, n, product.k])?;
         let (a, a_along_k) = Matrix::of_factor(product.a.elements, [batch, m, product.k])?;
-        let d = Matrix::of(product.d, product.shape)?;
-        let c = product.c.map_or(Some(Matrix { dtype: c_type(product), ..d }), |c| Matrix::of(c, product.shape))?;
+        let d = Matrix::of(product.d, [batch, m, n])?;
+        let c = product.c.map_or(Some(Matrix { dtype: c_type(product), ..d }), |c| Matrix::of(c, [batch, m, n]))?;
         let reduced = precision == Precision::Reduced;
         let activation = match product.activation {
             Activation::Identity => 0,
@@ -207,7 +211,7 @@ mod tests {
         assert_eq!(geometry(problem).0[3], ([3, 8], 3));
         (problem.bias, problem.a.aligned) = (Some(Storage::new(F16, [3, 0, 1])), false);
         let found = parameters(problem, Precision::Full).unwrap();
-        assert_eq!(found.matrices.map(|it| (it.batch_stride, it.alignment)), [(0, 16), (10, 2), (6, 16), (6, 16)]);
+        assert_eq!(found.matrices.map(|it| (it.batch_stride, it.alignment)), [(0, 16), (10, 2), (6, 2), (6, 2)]);
         assert_eq!((found.batch, found.bias, found.epilogue), (4, Some((F16, 3)), 4));
     }
 

@@ -11,8 +11,10 @@ use crate::{DType, Result};
 
 /// Staged rows start at whole cache lines.
 const PITCH: usize = 128;
-/// What blocks of scales need `m`, `n` and the blocks along `k` to be a multiple of.
+/// What the blocks of scales along `k` must be a multiple of.
 const SCALES_IN_VECTOR: usize = ALIGNMENT / size_of::<f32>();
+/// What `m` and `n` are padded to with blocks of scales. The manual asks for 4, and some kernels for 8.
+const BLOCK_SCALED_ROWS: usize = 8;
 
 /// Copies a tensor of `size` into one of `padded`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +49,8 @@ pub struct Route {
     pub steps: Vec<Step>,
     pub fuses: bool,
     pub staged_bytes: usize,
+    /// Those of them that all parts share.
+    pub shared_bytes: usize,
 }
 
 impl Route {
@@ -57,11 +61,12 @@ impl Route {
             steps: product.amax.map(Step::ClearAmax).into_iter().chain(finish).collect(),
             fuses: false,
             staged_bytes: 0,
+            shared_bytes: 0,
         }
     }
 
     pub fn new(product: &Product, tactic: Tactic) -> Result<Self> {
-        let route = Self { steps: Vec::new(), fuses: tactic.fuses, staged_bytes: 0 };
+        let route = Self { steps: Vec::new(), fuses: tactic.fuses, staged_bytes: 0, shared_bytes: 0 };
         let mut builder = Builder { tactic, route, regions: Regions::default() };
         builder.build(product)?;
         Ok(builder.route)
@@ -80,9 +85,10 @@ impl Builder {
         let in_vector = |dtype: DType| if aligns { ALIGNMENT / dtype.size() } else { 1 };
         let input = product.a.elements.dtype();
         let k = product.k.next_multiple_of(in_vector(input));
-        let rows = m.next_multiple_of(if product.has_blocks() { SCALES_IN_VECTOR } else { 1 });
+        let least = if product.has_blocks() { BLOCK_SCALED_ROWS } else { 1 };
+        let rows = m.next_multiple_of(least);
         let narrowest = if fuses { product.d.dtype() } else { product.math() };
-        let granule = in_vector(narrowest).max(if input.is_fp8() { 1 } else { in_vector(input) });
+        let granule = in_vector(narrowest).max(if input.is_fp8() { least } else { in_vector(input) });
 
         self.route.steps.extend(product.amax.filter(|_| !fuses).map(Step::ClearAmax));
         let a = self.factor(product, product.a, [batch, m, product.k], [rows, k])?;
@@ -91,6 +97,7 @@ impl Builder {
         let ends = (1..).map(|part| part * width.unwrap_or(n)).take_while(|&end| end < even).chain([even, n]);
         // Parts run one after another, so each reuses the memory of the one before.
         let (shared, mut start) = (self.regions, 0);
+        self.route.shared_bytes = shared.end();
         for end in ends {
             if end > start {
                 self.regions = shared;
@@ -126,10 +133,7 @@ impl Builder {
             call = Product { c: None, bias: None, d, amax: None, activation: Activation::Identity, ..call };
             Some(Step::Finish(*part, Some(d)))
         };
-        // The library has no stride from one matrix's scales to the next.
-        let at_once = if part.has_blocks() { 1 } else { batch };
-        let calls = (0..batch).step_by(at_once).map(|first| call.part([first..first + at_once, 0..rows, 0..columns]));
-        self.route.steps.extend(calls.map(Step::Multiply).chain(last));
+        self.route.steps.extend([Step::Multiply(call)].into_iter().chain(last));
         Ok(())
     }
 
@@ -174,10 +178,7 @@ impl Builder {
 
     /// For a bias or scales, which have no leading dimension and must be aligned.
     fn dense(&mut self, operand: Operand, size: [usize; 3], [rows, columns]: [usize; 2]) -> Result<Operand> {
-        let is_dense = |matrix: Matrix| {
-            let stride = matrix.batch_stride * matrix.dtype.size();
-            matrix.leading == columns && matrix.alignment == ALIGNMENT && stride.is_multiple_of(ALIGNMENT)
-        };
+        let is_dense = |matrix: Matrix| matrix.leading == columns && matrix.alignment == ALIGNMENT;
         if size[1..] == [rows, columns] && Matrix::of(operand, size).is_some_and(is_dense) {
             return Ok(operand);
         }

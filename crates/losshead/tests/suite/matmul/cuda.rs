@@ -1,7 +1,7 @@
 //! What only a GPU's products have: algorithms, graphs and cuBLASLt's rules.
 
 use super::reference::compare;
-use super::{Buffer, Case, Rig, Term, assert_matches, assert_refused, capture};
+use super::{Buffer, Case, Rig, Term, allocations_in, assert_matches, assert_refused, capture};
 use losshead::DType::{Bf16, F8E4M3, F8E5M2, F16, F32};
 use losshead::matmul::Activation;
 use losshead::matmul::Scaling::{Blocks1x128, Blocks128x128, Row, Tensor};
@@ -62,6 +62,16 @@ pub fn matmul_replays_in_a_graph(rig: &Rig) {
         graph.launch().unwrap();
         assert_eq!([compare(&captured, &plan), compare(&other, &plan)], [Ok(()), Ok(())]);
     }
+}
+
+/// Planning allocates, so this also shows that the easy call keeps its plans.
+pub fn matmul_allocates_nothing_once_it_is_planned(rig: &Rig) {
+    let mut layers = [(3, 32), (4, 32), (5, 35)].map(|(m, n)| Case::linear(F8E4M3, [m, n, 112]).with_bias().load(rig));
+    let mut easy = |_| allocations_in(|| layers.iter_mut().for_each(|layer| layer.easy(rig).unwrap()));
+    assert!(matches!([0, 1].map(&mut easy), [(1..), 0]));
+    let plan = layers[2].plan(rig).unwrap();
+    let mut workspace = Buffer::workspace(rig.cudarc.as_ref(), plan.workspace_size());
+    assert_eq!(allocations_in(|| layers[2].run_in(&plan, &mut workspace, &rig.stream).unwrap()), 0);
 }
 
 pub fn matmul_names_the_rules_of_the_library(rig: &Rig) {

@@ -40,7 +40,9 @@ pub fn matmul_keeps_a_split_sum_in_f32(rig: &Rig) {
     let value = |name: &str, at: usize| if name == "b" && at >= 16 * 32768 { -8.0 } else { 8.0 };
     let mut loaded = Case::linear(F16, [16, 16, 65536]).load_with(rig, value);
     let plan = loaded.plan(rig).unwrap();
-    let pinned = plan.algorithms().unwrap().into_iter().map(|name| plan.with_algorithm(&name).unwrap());
+    let names = plan.algorithms().unwrap();
+    assert_eq!(names.iter().any(|name| name.contains("split")), rig.cudarc.is_some(), "{names:?}");
+    let pinned = names.into_iter().map(|name| plan.with_algorithm(&name).unwrap());
     for plan in pinned.chain([plan.clone()]) {
         loaded.run(&plan, rig).unwrap();
         assert_all(&loaded.d.written(), 0.0);

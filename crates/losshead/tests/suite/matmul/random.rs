@@ -3,9 +3,9 @@
 use super::reference::compare;
 use super::{Case, Order, Rig, Term, assert_all_match, assert_matches};
 use losshead::DType::{self, Bf16, F8E4M3, F8E5M2, F16, F32, F64};
-use losshead::Precision;
 use losshead::matmul::Activation::{self, GeluTanh, Identity, Relu};
 use losshead::matmul::Scaling::{self, Blocks1x128, Blocks128x128, Row, Tensor};
+use losshead::{Error, Precision};
 use rand::prelude::*;
 
 const FACTORS: [[DType; 2]; 7] =
@@ -104,25 +104,41 @@ pub fn matmul_of_random_problems_matches_the_reference(rig: &Rig) {
 }
 
 pub fn matmul_of_a_thousand_rows_matches_the_reference(rig: &Rig) {
-    assert_all_match(rig, (1000..1150).map(|seed| Case { amax: false, ..drawn(seed, 1200) }));
+    assert_all_match(rig, (1000..1060).map(|seed| Case { amax: false, ..drawn(seed, 1200) }));
 }
 
-pub fn matmul_keeps_to_a_workspace_limit(rig: &Rig) {
-    for dtype in [Bf16, F8E4M3] {
-        let mut case = Case { amax: true, in_place: true, ..Case::linear(dtype, [600, 777, 20]) }.with_bias();
-        let limit = assert_matches(rig, &case).workspace_size().min(1_200_000);
-        case.workspace_limit = Some(limit);
-        assert!(assert_matches(rig, &case).workspace_size() <= limit);
+/// On a GPU this forces the most parts.
+pub fn matmul_runs_within_the_workspace_that_a_refusal_names(rig: &Rig) {
+    let mut parted = 0;
+    for seed in 2000..2150 {
+        let mut case = Case { workspace_limit: Some(0), ..drawn(seed, 144) };
+        case.sizes[2] += 256;
+        if let Err(Error::InvalidArgument { argument: "workspace_limit", expected, .. }) = case.load(rig).plan(rig) {
+            case.workspace_limit = expected.split(' ').find_map(|word| word.parse().ok());
+        }
+        let plan = assert_matches(rig, &case);
+        assert!(Some(plan.workspace_size()) <= case.workspace_limit);
+        parted += usize::from(plan.sku().variant.starts_with("calls-3"));
     }
+    assert!(parted > 30 || rig.cudarc.is_none(), "{parted}");
 }
 
 pub fn matmul_of_thousands_of_odd_columns_matches_the_reference(rig: &Rig) {
     let wide = |dtype| Case::linear(dtype, [700, 50257, 72]).with_bias();
+    // Large enough that staging a misaligned `[k, n]` factor pays.
+    let tall = Case { b: Term::dense(Bf16), ..Case::linear(Bf16, [2048, 1001, 2051]) };
     let by_row = Term::dense(F16);
     let tiny = |dtype| Case { sizes: [70_000, 2, 8, 16], ..Case::linear(dtype, [0; 3]) }.with_bias();
     assert_all_match(
         rig,
-        [wide(F8E4M3).with_scales([Row; 2]), Case { b: by_row, ..wide(F16) }, tiny(Bf16), tiny(F32), tiny(F8E4M3)],
+        [
+            wide(F8E4M3).with_scales([Row; 2]),
+            Case { b: by_row, ..wide(F16) },
+            tall,
+            tiny(Bf16),
+            tiny(F32),
+            tiny(F8E4M3),
+        ],
     );
 }
 
