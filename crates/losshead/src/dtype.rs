@@ -55,10 +55,13 @@ impl DType {
         matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 
+    #[inline]
     pub(crate) fn check(self, argument: &'static str, allowed: &[Self]) -> crate::Result {
-        if allowed.contains(&self) {
-            return Ok(());
-        }
+        if allowed.contains(&self) { Ok(()) } else { self.refuse(argument, allowed) }
+    }
+
+    #[cold]
+    fn refuse(self, argument: &'static str, allowed: &[Self]) -> crate::Result {
         let names: Vec<_> = allowed.iter().map(Self::to_string).collect();
         Err(crate::Error::invalid(argument, format_args!("type {self}"), names.join(" or ")))
     }

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, result};
 use std::sync::Arc;
 
 /// Few enough calls to fit in the driver's queue, so that the host never waits.
-const BURST: usize = 100;
+const BURST: usize = 40;
 /// Enough calls in a graph to hide the cost of starting it.
 const LEAST_IN_GRAPH: usize = 8;
 

@@ -32,9 +32,9 @@ mod plan;
 mod problem;
 mod product;
 
-pub use operands::{Addend, Operands};
+pub use operands::Operands;
 pub use plan::Plan;
-pub use problem::{Activation, BLOCK, MAX_SIZE, Problem, Scaling, Storage};
+pub use problem::{Activation, Addend, BLOCK, MAX_SIZE, Problem, Scaling, Storage};
 
 use crate::{Device, Preference, Result, Stream};
 use lru::LruCache;

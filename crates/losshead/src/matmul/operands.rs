@@ -1,18 +1,9 @@
 //! A product's tensors, and the checks that every run passes.
 
-use super::problem::{ALIGNMENT, Activation, Problem, Scaling, Storage};
-use super::product::{Addresses, Role, Values};
+use super::problem::{ALIGNMENT, Activation, Addend, Problem, Scaling, Storage};
+use super::product::{Role, Values};
 use crate::tensor::{Bound, Wanted};
 use crate::{DType, Error, Result, Stream, View, ViewMut};
-
-/// Where C is.
-#[derive(Clone, Copy, Debug)]
-pub enum Addend<'a> {
-    /// It is what D holds before the run.
-    InPlace,
-    /// It is a tensor of D's shape.
-    Separate(View<'a>),
-}
 
 /// The terms of `D = d_scale * activation(alpha * A B + beta * C + bias)`, all on one device.
 ///
@@ -27,7 +18,7 @@ pub struct Operands<'a> {
     /// `[m, n]`.
     pub d: ViewMut<'a>,
     /// `[m, n]`. It has no effect if `beta` is zero, even where it is NaN.
-    pub c: Option<Addend<'a>>,
+    pub c: Option<Addend<View<'a>>>,
     /// `[n]`.
     pub bias: Option<View<'a>>,
     /// One at first.
@@ -94,8 +85,8 @@ impl<'a> Operands<'a> {
         let dtype = [self.d.dtype()];
         let d = binder.keep(Role::D, self.d.reborrow().bind(Wanted::new("d", &dtype, &[batch, m, n]), stream)?);
         let c = match self.c {
-            Some(Addend::Separate(view)) => Some(binder.matrix(Role::C, "c", view, [m, n])?),
-            Some(Addend::InPlace) => Some(d),
+            Some(Addend::Separate(view)) => Some(Addend::Separate(binder.matrix(Role::C, "c", view, [m, n])?)),
+            Some(Addend::InPlace) => Some(Addend::InPlace),
             None => None,
         };
         let bias = self.bias.map(|view| binder.vector(Role::Bias, "bias", view, n)).transpose()?;
@@ -108,10 +99,7 @@ impl<'a> Operands<'a> {
         let (amax, activation) = (amax.map(|bound| binder.keep(Role::Amax, bound)), self.activation);
 
         let guards = binder.guards;
-        let mut addresses: Addresses = guards.each_ref().map(|it| it.as_ref().map_or(0, |it| it.tensor.address));
-        if let Some(Addend::InPlace) = self.c {
-            addresses[Role::C as usize] = addresses[Role::D as usize];
-        }
+        let addresses = guards.each_ref().map(|it| it.as_ref().map_or(0, |it| it.tensor.address));
         Ok(Call {
             problem: Problem { batch, m, n, k, a, b, c, d, bias, a_scale, b_scale, d_scale, amax, activation },
             values: Values { addresses, alpha: self.alpha, beta: if c.is_some() { self.beta } else { 0.0 } },

@@ -84,6 +84,15 @@ impl Storage {
     }
 }
 
+/// Where C is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Addend<T> {
+    /// It is what D holds before the run.
+    InPlace,
+    /// It is a tensor of D's shape.
+    Separate(T),
+}
+
 /// All that planning needs. [`Problem::of`] reads it from tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -100,8 +109,8 @@ pub struct Problem {
     pub a: Storage,
     /// `[batch, k, n]`.
     pub b: Storage,
-    /// `[batch, m, n]`. In place, it equals `d`.
-    pub c: Option<Storage>,
+    /// `[batch, m, n]`.
+    pub c: Option<Addend<Storage>>,
     /// `[batch, m, n]`.
     pub d: Storage,
     /// `[batch, 1, n]`.
@@ -150,7 +159,7 @@ impl Problem {
         [
             ("a", Some(&mut self.a), [batch, m, k]),
             ("b", Some(&mut self.b), [batch, k, n]),
-            ("c", self.c.as_mut(), [batch, m, n]),
+            ("c", if let Some(Addend::Separate(c)) = &mut self.c { Some(c) } else { None }, [batch, m, n]),
             ("d", Some(&mut self.d), [batch, m, n]),
             ("bias", self.bias.as_mut(), [batch, 1, n]),
             ("a_scale", a_scale, a_scales),
@@ -189,7 +198,8 @@ impl Problem {
         let (outputs, addends): (&[_], &[_]) =
             if input == F64 { (&[F64], &[F64]) } else { (&[F8E4M3, F8E5M2, F16, Bf16, F32], &[F16, Bf16, F32]) };
         self.d.dtype.check("d", outputs)?;
-        for (name, addend) in [("c", self.c), ("bias", self.bias)] {
+        let c = self.c.map(|c| if let Addend::Separate(storage) = c { storage } else { self.d });
+        for (name, addend) in [("c", c), ("bias", self.bias)] {
             addend.map_or(Ok(()), |addend| addend.dtype.check(name, addends))?;
         }
         let scales = [("a_scale", self.a_scale, self.b_scale), ("b_scale", self.b_scale, self.a_scale)];
@@ -230,6 +240,9 @@ impl Problem {
         let scalings = |problem: Self| [problem.a_scale, problem.b_scale].map(|scale| Some(scale?.0));
         compare("batch, m, n, k", sizes(found), sizes(self))?;
         compare("a_scale, b_scale", scalings(found), scalings(self))?;
+        if [found.c, self.c].contains(&Some(Addend::InPlace)) {
+            compare("c", found.c, self.c)?;
+        }
         compare("activation", found.activation, self.activation)?;
         for ((name, planned, _), (_, found, _)) in self.storages().into_iter().zip(found.storages()) {
             let (Some(planned), Some(found)) = (&planned, &found) else {

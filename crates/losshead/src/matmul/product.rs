@@ -1,7 +1,7 @@
 //! A problem in the form that the back ends work on: `D = A W^T`, where both factors are
 //! `[batch, rows, k]`. It can be transposed and cut into parts before any address is known.
 
-use super::problem::{ALIGNMENT, Activation, BLOCK, Problem, Scaling, Storage};
+use super::problem::{ALIGNMENT, Activation, Addend, BLOCK, Problem, Scaling, Storage};
 use crate::DType;
 use crate::tensor::Tensor;
 use std::ops::Range;
@@ -25,12 +25,10 @@ impl Role {
     pub const COUNT: usize = Self::Workspace as usize + 1;
 }
 
-pub type Addresses = [usize; Role::COUNT];
-
 /// What may change from one run of a plan to the next.
 #[derive(Clone, Copy)]
 pub struct Values {
-    pub addresses: Addresses,
+    pub addresses: [usize; Role::COUNT],
     pub alpha: f64,
     /// Zero without C.
     pub beta: f64,
@@ -129,7 +127,10 @@ impl Product {
             k: problem.k,
             a: Factor { elements: Operand::new(Role::A, problem.a), scale: a_scale },
             w: Factor { elements: Operand::new(Role::B, problem.b.transposed()), scale: w_scale },
-            c: problem.c.map(|storage| Operand::new(Role::C, storage)),
+            c: problem.c.map(|c| match c {
+                Addend::InPlace => Operand::new(Role::D, problem.d),
+                Addend::Separate(storage) => Operand::new(Role::C, storage),
+            }),
             bias: problem.bias.map(|storage| Operand::new(Role::Bias, storage)),
             d: Operand::new(Role::D, problem.d),
             d_scale: problem.d_scale.map(|storage| Operand::new(Role::DScale, storage)),

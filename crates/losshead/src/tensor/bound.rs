@@ -51,7 +51,8 @@ impl Tensor {
 
     /// The same elements with `count` more dimensions, of size 1, in front. There must be room.
     pub fn with_leading_axes(mut self, count: usize) -> Self {
-        self.strides.rotate_right(count);
+        let strides = self.strides;
+        self.strides = std::array::from_fn(|axis| axis.checked_sub(count).map_or(0, |from| strides[from]));
         self
     }
 
@@ -89,6 +90,7 @@ pub struct Bound<'a> {
 }
 
 impl Header {
+    #[inline]
     fn check(&self, wanted: Wanted, stream: &Stream) -> Result {
         let Wanted { name, .. } = wanted;
         self.dtype.check(name, wanted.dtypes)?;
@@ -114,6 +116,7 @@ impl Header {
         Ok(())
     }
 
+    #[inline]
     fn at<'a>(&self, wanted: Wanted, (address, guard): (usize, Guard<'a>)) -> Result<Bound<'a>> {
         let size = self.dtype.size();
         if self.layout.span() > 0 && (address == 0 || address & (size - 1) != 0) {

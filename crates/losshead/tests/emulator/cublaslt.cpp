@@ -135,7 +135,11 @@ int cublasLtMatmul(void*, D operation, const void* alpha_at, size_t A, D a_at, s
           double x = 0;
           for (size_t term = 0; term < k; term++) x += left[row * k + term] * right[column * k + term];
           x *= alpha;
+          // As seen on Hopper, two kinds of kernel round twice.
+          auto rounded = [&] { return size_of(d.type) == 2 ? format_of(d.type).widen(format_of(d.type).narrow(x)) : x; };
+          if (beta == 1 && C == out) x = rounded();
           if (beta) x += beta * load(C, c.type, matrix * c[STRIDE] + column * c.leading + row);
+          if (size_of(a.type) == 2 && (A | B | out | (a.leading | b.leading | d.leading) * 2) % 16) x = rounded();
           if (epilogue & WITH_BIAS) x += load(op[BIAS], bias_type(op, &d), matrix * op[BIAS_STRIDE] + row);
           if (epilogue & RELU) x = x < 0 ? 0 : x;
           if (epilogue & GELU) x *= (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;

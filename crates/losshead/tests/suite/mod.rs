@@ -95,6 +95,7 @@ macro_rules! everywhere {
                 matmul_takes_each_operand_misaligned,
                 matmul_applies_each_scale_once,
                 matmul_keeps_a_split_sum_in_f32,
+                matmul_rounds_once,
                 matmul_with_no_terms_is_its_epilogue,
                 matmul_has_the_tanh_form_of_gelu,
                 matmul_passes_a_nan_on,
@@ -103,6 +104,7 @@ macro_rules! everywhere {
                 matmul_of_every_type_and_epilogue_matches_the_reference,
                 matmul_with_every_pair_of_scales_matches_the_reference,
                 matmul_of_random_problems_matches_the_reference,
+                matmul_copies_long_rows_at_every_alignment,
                 matmul_runs_within_the_workspace_that_a_refusal_names,
                 matmul_repeats_bit_for_bit_from_many_threads,
             }

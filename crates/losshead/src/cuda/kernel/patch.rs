@@ -1,5 +1,5 @@
 //! The skeleton of element-wise kernels: each cube covers a patch of one matrix of a
-//! `[batch, rows, columns]` tensor, and each unit holds [`ITEMS`] elements of one row.
+//! `[batch, rows, columns]` tensor, and each unit holds a few *items* of one row.
 
 use super::memory::Strided;
 use super::ptx::PLANE;
@@ -11,6 +11,7 @@ use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
 pub const UNITS: usize = 256;
+/// Enough single elements in flight to hide the latency of memory.
 pub const ITEMS: usize = 16;
 
 #[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -27,11 +28,11 @@ pub struct Patches {
 impl Patches {
     /// Neighbouring units take neighbouring columns, and a unit's items lie apart. With `by_column`
     /// they take neighbouring rows, and a unit's items are adjacent. The launch allows one reduction.
-    pub fn new([batch, rows, columns]: [usize; 3], by_column: bool) -> Result<(Self, Launch)> {
+    pub fn new([batch, rows, columns]: [usize; 3], items: usize, by_column: bool) -> Result<(Self, Launch)> {
         let plane = PLANE as usize;
-        let along = columns.div_ceil(ITEMS).max(columns.min(plane)).next_power_of_two().min(UNITS);
+        let along = columns.div_ceil(items).max(columns.min(plane)).next_power_of_two().min(UNITS);
         let (neighbours, height) = if by_column { (plane, plane) } else { (along, UNITS / along) };
-        let (down, across) = (rows.div_ceil(height), columns.div_ceil(UNITS * ITEMS / height));
+        let (down, across) = (rows.div_ceil(height), columns.div_ceil(UNITS * items / height));
         let launch = Launch::new((batch * down).saturating_mul(across), UNITS, REDUCTION_BYTES)?;
         let [rows, columns, down, across] = [rows, columns, down, across].map(|size| size as u64);
         Ok((Self { rows, columns, down, across, shift: neighbours.ilog2().into() }, launch))
@@ -51,12 +52,12 @@ pub struct Share {
 
 #[cube]
 impl Patches {
-    pub fn share(&self, #[comptime] by_column: bool) -> Share {
+    pub fn share(&self, #[comptime] items: usize, #[comptime] by_column: bool) -> Share {
         let (shift, across, down) = (self.shift as u32, self.across as u32, self.down as u32);
         let (near, far) = (UNIT_POS_X & ((1u32 << shift) - 1), UNIT_POS_X >> shift);
         let (band, patch) = (CUBE_POS_X / across, CUBE_POS_X % across);
         let (neighbours, groups) = (1u32 << shift, comptime![UNITS as u32].runtime() >> shift);
-        let items = comptime![ITEMS as u32];
+        let items = comptime![items as u32];
         let row = if by_column { band % down * neighbours + near } else { band % down * groups + far };
         let first = if by_column { (patch * groups + far) * items } else { patch * neighbours * items + near };
         let step = if by_column { 1u32.runtime() } else { neighbours };

@@ -117,12 +117,6 @@ pub fn store_byte(address: u64, value: u32) {
     );
 }
 
-/// Asks for the global memory around an address to be brought to L2.
-#[cube]
-pub fn prefetch(address: u64) {
-    gpu_asm!("prefetch.global.L2 [{address}];", address = in(_) by_value::<u64>(address));
-}
-
 /// Adds to a 32-bit or 64-bit integer atomically.
 #[cube]
 pub fn atomic_add<T: Int>(address: u64, value: T, #[comptime] space: Space) {

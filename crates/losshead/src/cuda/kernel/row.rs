@@ -6,7 +6,7 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{PLANE, Space, load, prefetch, store};
+use super::ptx::{PLANE, Space, load, store};
 use super::real::Real;
 use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
@@ -54,7 +54,7 @@ impl RowVariant {
 
     /// A row that passes through in rounds would only push everything else out of L1.
     fn space(&self) -> Space {
-        if self.streamed && std::env::var("LH_ALLOC").is_err() { Space::Passing } else { Space::Global }
+        if self.streamed { Space::Passing } else { Space::Global }
     }
 
     fn vector_width(&self) -> usize {
@@ -240,14 +240,6 @@ impl Member {
             slot = select(is_end, items, turn % items + within);
         }
         (round, unit, slot)
-    }
-
-    /// Starts a round of a dense row on its way to L2, at no cost in registers.
-    pub fn prefetch(&self, row: &Row, round: u32) {
-        let index = (round * self.units + self.unit) * comptime![self.variant.items as u32];
-        if index < row.length && self.vectorized {
-            prefetch(row.address + index as u64 * comptime![self.variant.dtype.size() as u64]);
-        }
     }
 
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.

@@ -113,7 +113,7 @@ impl CpuPlan {
             Tensor { address: region.within(scratch), dtype: tile.math(), on_host: true, strides }
         });
         // Sums that go straight to D would overwrite a C in place, so the crate adds that itself.
-        let is_in_place = self.sums.is_none() && tile.c.is_some_and(|c| c.address(&values) == d.address);
+        let is_in_place = self.sums.is_none() && tile.c.is_some_and(|c| c.role == Role::D);
         let kept = if is_in_place { std::mem::take(&mut values.beta) } else { 0.0 };
         // Scales come before `alpha`, which might make the unscaled sums overflow.
         let alpha = if self.panels.is_none() { std::mem::replace(&mut values.alpha, 1.0) } else { 1.0 };

@@ -3,7 +3,7 @@
 use super::parameters::{Compute, Matrix, Parameters, can_fuse};
 use super::route::{Route, Step, Tactic};
 use crate::cuda::{FP8_ARCHITECTURE, Gpu};
-use crate::matmul::problem::{ALIGNMENT, BLOCK, Scaling};
+use crate::matmul::problem::{ALIGNMENT, Activation, BLOCK, Scaling};
 use crate::matmul::product::{Operand, Product};
 use crate::{DType, Error, Precision, Preference, Result};
 
@@ -42,7 +42,7 @@ pub fn routes(product: &Product, preference: Preference) -> Result<Vec<Route>> {
     }
     let (room, mut routes) = (preference.workspace_room().saturating_sub(super::SLACK), Vec::new());
     for fuses in [true, false].into_iter().filter(|&fuses| !fuses || can_fuse(product)) {
-        for aligns in [true, false].into_iter().filter(|&aligns| aligns || !product.a.elements.dtype().is_fp8()) {
+        for aligns in [true, false].into_iter().filter(|&aligns| aligns || !must_align(product, fuses)) {
             for route in partings(product, Tactic { aligns, fuses, width: None }, room)? {
                 if !routes.contains(&route) {
                     routes.push(route);
@@ -55,6 +55,12 @@ pub fn routes(product: &Product, preference: Preference) -> Result<Vec<Route>> {
         _ => (0, route.steps.iter().map(|step| nanoseconds(step, preference.precision)).sum::<f64>() as u64),
     });
     Ok(routes)
+}
+
+/// The library's unaligned kernels take no FP8, and round a sum to D's type before the bias and GELU.
+fn must_align(product: &Product, fuses: bool) -> bool {
+    let has_epilogue = product.bias.is_some() || product.activation == Activation::GeluTanh;
+    product.a.elements.dtype().is_fp8() || (fuses && has_epilogue && product.d.dtype() != product.math())
 }
 
 /// The routes of one tactic that differ in how they part the columns.
@@ -71,13 +77,12 @@ fn partings(product: &Product, tactic: Tactic, room: usize) -> Result<Vec<Route>
     // With its odd end set apart, the rest may need less for each column.
     let widest = parted(n + BLOCK)?;
     let column_bytes = (widest.staged_bytes - widest.shared_bytes).div_ceil(n / BLOCK * BLOCK).max(1);
-    let budget = std::env::var("LH_STAGED").map_or(STAGED_BYTES, |it| it.parse::<usize>().unwrap() << 20);
-    let usual = (budget / column_bytes).max(LEAST_WIDTH);
+    let usual = (STAGED_BYTES / column_bytes).max(LEAST_WIDTH);
     let mut routes = vec![parted(usual.min(room.saturating_sub(widest.shared_bytes) / column_bytes))?];
     if routes[0].staged_bytes > room {
         routes.push(parted(BLOCK)?);
     }
-    if n <= LEAST_WIDTH || whole.staged_bytes - whole.shared_bytes <= budget {
+    if n <= LEAST_WIDTH || whole.staged_bytes - whole.shared_bytes <= STAGED_BYTES {
         routes.push(whole);
     }
     Ok(routes)
@@ -117,7 +122,7 @@ fn nanoseconds(step: &Step, precision: Precision) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matmul::{Activation, Problem};
+    use crate::matmul::Problem;
 
     /// A letter for each step, with the columns of each call.
     fn outline(problem: Problem, preference: Preference) -> (String, usize) {

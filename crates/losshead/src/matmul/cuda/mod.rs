@@ -9,7 +9,7 @@ mod route;
 use super::product::{Operand, Product, Role, Values};
 use crate::cuda::cublaslt::{WORKSPACE_ALIGNMENT, cublaslt};
 use crate::cuda::kernel::memory::Strided;
-use crate::cuda::kernel::patch::Patches;
+use crate::cuda::kernel::patch::{ITEMS, Patches};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::{DType, Error, Precision, Preference, Result};
 use gemm::Gemm;
@@ -72,10 +72,8 @@ impl CudaPlan {
                     let (size, padded) = (transposed(copy.size), transposed(copy.padded));
                     copy = Transfer { from: copy.from.transposed(), size, to: copy.to.transposed(), padded };
                 }
-                let (element_bytes, is_staging) = (copy.to.dtype().size(), copy.to.role == Role::Workspace);
-                let transposes = element_bytes == 1 && is_staging && copy.from.storage.strides[1] == 1;
-                let [function] = gpu.load([CopyKernel { element_bytes, transposes }])?;
-                Ok(Ready::Copy(copy, function, Patches::new(copy.padded, transposes)?))
+                let kernel = copy_kernel(&copy);
+                Ok(Ready::Copy(copy, gpu.load([kernel])?[0], kernel.patches(copy.padded, copy.to.dtype().size())?))
             }
             Step::Multiply(call) => {
                 let parameters = Parameters::of(&call, preference.precision).expect("a route's calls can be described");
@@ -87,7 +85,7 @@ impl CudaPlan {
             }
             Step::Finish(part, sums) => {
                 let [function] = gpu.load([FinishKernel { dtype: part.d.dtype() }])?;
-                Ok(Ready::Finish(part, sums, function, Patches::new(part.shape, false)?))
+                Ok(Ready::Finish(part, sums, function, Patches::new(part.shape, ITEMS, false)?))
             }
         };
         let steps = route.steps.iter().map(prepare).collect::<Result<_>>()?;
@@ -150,8 +148,13 @@ impl CudaPlan {
                     Ready::ClearAmax(amax) => queue.clear(amax.address(&values), size_of::<f32>()),
                     Ready::Copy(copy, function, (patches, launch)) => {
                         let [from, to] = [copy.from, copy.to].map(|operand| operand.tensor(&values).into());
-                        let [_, rows, columns] = copy.size.map(|size| size as u64);
-                        queue.launch(*function, *launch, &CopyJob { patches: *patches, rows, columns, from, to })
+                        let [rows, columns, padded_columns] =
+                            [copy.size[1], copy.size[2], copy.padded[2]].map(|size| size as u64);
+                        queue.launch(
+                            *function,
+                            *launch,
+                            &CopyJob { patches: *patches, rows, columns, padded_columns, from, to },
+                        )
                     }
                     Ready::Multiply(call, index) => {
                         self.gemms[*index].run(call, &for_library, library_workspace, queue)
@@ -163,6 +166,17 @@ impl CudaPlan {
             }?;
         }
         Ok(())
+    }
+}
+
+fn copy_kernel(copy: &Transfer) -> CopyKernel {
+    /// Bytes in a row that make its two ends a small part of it.
+    const LONG_ROW: usize = 512;
+    let element_bytes = copy.to.dtype().size();
+    match [copy.from, copy.to].map(|operand| operand.storage.strides) {
+        [[_, _, 1], [_, _, 1]] if copy.size[2] * element_bytes >= LONG_ROW => CopyKernel::Vectors,
+        [[_, 1, _], _] if element_bytes == 1 && copy.to.role == Role::Workspace => CopyKernel::Transpose,
+        _ => CopyKernel::Elements(element_bytes),
     }
 }
 

@@ -36,7 +36,7 @@ pub enum Step {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tactic {
-    /// Stage whatever is not aligned. FP8 needs that.
+    /// Stage whatever is not aligned.
     pub aligns: bool,
     /// The library's epilogue gives D.
     pub fuses: bool,
@@ -86,7 +86,7 @@ impl Builder {
         let input = product.a.elements.dtype();
         let k = product.k.next_multiple_of(in_vector(input));
         let least = if product.has_blocks() { BLOCK_SCALED_ROWS } else { 1 };
-        let rows = m.next_multiple_of(least);
+        let rows = m.next_multiple_of(if stays_transposed(product.a.elements) { in_vector(input) } else { least });
         let narrowest = if fuses { product.d.dtype() } else { product.math() };
         let granule = in_vector(narrowest).max(if input.is_fp8() { least } else { in_vector(input) });
 
@@ -116,10 +116,13 @@ impl Builder {
         call.w = self.factor(part, part.w, [batch, n, part.k], [columns, call.k])?;
         let last = if self.tactic.fuses {
             call.bias = part.bias.map(|bias| self.dense(bias, [batch, 1, n], [1, columns])).transpose()?;
-            if let Some(c) = part.c.filter(|&c| !self.is_usable(c, part.shape, call.shape)) {
+            let is_direct = self.is_usable(part.d, part.shape, call.shape);
+            // To add in place, the library may round the product to D's type first.
+            let rounds_twice = |c: Operand| is_direct && c.role == Role::D && c.dtype() != part.math();
+            if let Some(c) = part.c.filter(|&c| rounds_twice(c) || !self.is_usable(c, part.shape, call.shape)) {
                 call.c = Some(self.stage(c, part.shape, [rows, columns], PITCH)?);
             }
-            if self.is_usable(part.d, part.shape, call.shape) {
+            if is_direct {
                 None
             } else {
                 call.d = self.allocate(part.d.dtype(), call.shape, PITCH)?;
@@ -127,8 +130,9 @@ impl Builder {
             }
         } else {
             // Without a C in place to keep, sums of D's own type can be finished where they are.
-            let is_direct =
-                part.c.is_none() && part.d.dtype() == part.math() && self.is_usable(part.d, part.shape, call.shape);
+            let is_direct = part.c.is_none_or(|c| c.role != Role::D)
+                && part.d.dtype() == part.math()
+                && self.is_usable(part.d, part.shape, call.shape);
             let d = if is_direct { part.d } else { self.allocate(part.math(), call.shape, PITCH)? };
             call = Product { c: None, bias: None, d, amax: None, activation: Activation::Identity, ..call };
             Some(Step::Finish(*part, Some(d)))
@@ -146,7 +150,7 @@ impl Builder {
         let is_usable = |(matrix, _): (Matrix, _)| size == padded && (!self.tactic.aligns || matrix.is_aligned());
         let elements = if Matrix::of_factor(elements, size).is_some_and(is_usable) {
             elements
-        } else if elements.storage.strides[1] == 1 && !elements.dtype().is_fp8() {
+        } else if stays_transposed(elements) {
             self.stage(elements.transposed(), transposed(size), [k, rows], PITCH)?.transposed()
         } else {
             self.stage(elements, size, [rows, k], PITCH)?
@@ -212,6 +216,11 @@ impl Builder {
         let storage = Storage::new(dtype, [stride(batch, rows * row), stride(rows, row), 1]);
         Ok(Operand { role: Role::Workspace, offset, storage })
     }
+}
+
+/// Whether a factor is dense along its rows' index, and the library can read it so.
+fn stays_transposed(factor: Operand) -> bool {
+    factor.storage.strides[1] == 1 && !factor.dtype().is_fp8()
 }
 
 pub fn transposed([batch, rows, columns]: [usize; 3]) -> [usize; 3] {

@@ -41,9 +41,6 @@ pub fn rank_classes<F: Real>(
         for round in start..end.min(start + window) {
             let mut values = Array::<F>::new(slots);
             member.load::<F>(input, round, masked, &mut values);
-            if comptime![std::env::var("LH_PREFETCH").is_ok()] {
-                member.prefetch(input, round + 1);
-            }
             let marks = memory.get::<u32>(memory.marks + ((round - start) * member.units + member.unit) * 4);
             let mut has_poison = false.runtime();
             #[unroll]

@@ -15,7 +15,7 @@ pub fn matmul_of_usual_layers_is_one_call_of_the_library(rig: &Rig) {
         blocks.scales.map(|scale| scale.map(|(scaling, term)| (scaling, Term { transposed: true, ..term })));
     let cases = [
         Case { activation: Activation::Relu, ..layer(F32) },
-        Case { activation: Activation::GeluTanh, in_place: true, ..layer(Bf16) },
+        Case { activation: Activation::GeluTanh, c: Some(Term::dense(Bf16)), ..layer(Bf16) },
         Case { sizes: [3, 32, 64, 64], bias: Some(Term::dense(F16)), ..layer(F16) },
         Case { d: Term::dense(F32), bias: None, ..layer(Bf16) },
         Case { d: Term::dense(F8E4M3), d_scale: Some(2.0), amax: true, ..layer(F8E4M3).with_scales([Tensor; 2]) },

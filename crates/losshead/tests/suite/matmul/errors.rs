@@ -46,6 +46,7 @@ pub fn matmul_names_views_that_do_not_fit(rig: &Rig) {
         (Case { sizes: [1, 4, 5, 7], ..case }, "`batch, m, n, k`: got [1, 4, 5, 7], expected [1, 3, 5, 7]"),
         (Case { b: Term::dense(F8E4M3), ..case }, "`b`: got strides [0, 5, 1], expected [0, 1, 7]"),
         (Case { bias: None, ..case }, "`bias`: got None"),
+        (Case { in_place: true, ..case }, "`c`: got Some(InPlace), expected None"),
         (Case { amax: true, ..case }, "`amax`: got Some"),
         (Case { activation: Activation::Relu, ..case }, "`activation`: got Relu, expected Identity"),
     ];

@@ -49,6 +49,22 @@ pub fn matmul_keeps_a_split_sum_in_f32(rig: &Rig) {
     }
 }
 
+/// The sum is 257, which bf16 would round to 256.
+pub fn matmul_rounds_once(rig: &Rig) {
+    let value = |name: &str, at: usize| {
+        if name == "a" || name == "b" { f64::from(name == "b" || at % 272 < 257) } else { -256.0 }
+    };
+    for (m, n) in [(48, 128), (512, 256), (39, 37)] {
+        let plain = Case::linear(Bf16, [m, n, 272]);
+        let with_c = [Case { in_place: true, ..plain }, Case { c: Some(Term::dense(Bf16)), ..plain }];
+        for case in with_c.into_iter().chain([plain.with_bias()]) {
+            for order in [Order::TimeMajor, Order::Offset] {
+                assert_all(&Case { a: Term { order, ..case.a }, ..case }.load_with(rig, value).result(rig), 1.0);
+            }
+        }
+    }
+}
+
 pub fn matmul_with_no_terms_is_its_epilogue(rig: &Rig) {
     let case = Case { activation: Activation::Relu, amax: true, ..Case::linear(F32, [3, 2, 0]) }.with_bias();
     let mut loaded = case.load_with(rig, |_, at| [1.0, -2.0][at]);

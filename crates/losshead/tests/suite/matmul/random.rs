@@ -107,6 +107,21 @@ pub fn matmul_of_a_thousand_rows_matches_the_reference(rig: &Rig) {
     assert_all_match(rig, (1000..1060).map(|seed| Case { amax: false, ..drawn(seed, 1200) }));
 }
 
+/// Rows of an odd length start at every offset within a vector.
+pub fn matmul_copies_long_rows_at_every_alignment(rig: &Rig) {
+    let long = |dtype, order| {
+        let (mut case, c) = (typed([dtype; 2], dtype, [17, 531, 515]).with_bias(), Term { order, ..Term::dense(Bf16) });
+        (case.a.order, case.d.order, case.c, case.sizes[0]) = (order, order, Some(c), 2);
+        case
+    };
+    let orders = [Order::TimeMajor, Order::Gapped, Order::Pitched];
+    let padded_rows = Case::linear(F8E4M3, [3, 5, 600]).with_scales([Blocks1x128; 2]);
+    assert_all_match(
+        rig,
+        orders.into_iter().flat_map(|order| [long(Bf16, order), long(F8E4M3, order)]).chain([padded_rows]),
+    );
+}
+
 /// On a GPU this forces the most parts.
 pub fn matmul_runs_within_the_workspace_that_a_refusal_names(rig: &Rig) {
     let mut parted = 0;

@@ -69,7 +69,7 @@ impl Kernel for FinishKernel {
 
 #[cube]
 fn finish<F: Real>(job: &FinishJob, #[comptime] dtype: DType) {
-    let share = job.patches.share(false);
+    let share = job.patches.share(ITEMS, false);
     let mut values = Array::<F>::new(ITEMS);
     #[unroll]
     for item in 0..ITEMS {

@@ -16,8 +16,8 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
-        let copies = [(1, true), (1, false), (2, false), (4, false), (8, false)];
-        assert_compile(copies.map(|(element_bytes, transposes)| CopyKernel { element_bytes, transposes }));
+        assert_compile([1, 2, 4, 8].map(CopyKernel::Elements));
+        assert_compile([CopyKernel::Transpose, CopyKernel::Vectors]);
         let finishes = |dtypes: &[DType]| dtypes.iter().map(|&dtype| FinishKernel { dtype }).collect::<Vec<_>>();
         assert_compile(finishes(DType::FLOATS));
         assert_compile_from(FP8_ARCHITECTURE, finishes(DType::FP8));
