@@ -165,10 +165,11 @@ mod tests {
     use super::*;
     use crate::DType;
     use crate::cuda::compile::tests::assert_compile;
+    use crate::multilabel_margin::MAX_CLASSES;
     use std::collections::HashSet;
 
     fn tiers(shared_limit: usize) -> impl Iterator<Item = Tier> {
-        let sizes = || (0..=27).flat_map(|power| [1 << power, (1 << power) / 3 + 1]);
+        let sizes = || (0..=MAX_CLASSES.ilog2()).flat_map(|power| [1 << power, (1 << power) / 3 + 1]);
         let shapes = move || sizes().flat_map(move |classes| sizes().map(move |width| (classes, width)));
         DType::FLOATS.iter().flat_map(|&dtype| [1, 300, 1 << 20].map(|rows| (dtype, rows))).flat_map(
             move |(dtype, rows)| {

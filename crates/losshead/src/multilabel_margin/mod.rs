@@ -35,7 +35,7 @@ use crate::{DType, Error, Loss, LossPlan, Operation, Reduction, Result, Stream, 
 /// The most rows in a problem.
 pub const MAX_ROWS: usize = 1 << 30;
 /// The most classes, and the widest targets.
-pub const MAX_CLASSES: usize = 1 << 27;
+pub const MAX_CLASSES: usize = 1 << 26;
 
 /// A multilabel margin [`Problem`] made ready for one device.
 pub type Plan = LossPlan<Problem>;
