@@ -149,7 +149,7 @@ impl Layout {
             starts: regions.add(&[batch + 1, size_of::<u64>()])?,
             ticket: regions.add(&[size_of::<u32>()])?,
             totals: regions.add(&[batch, wide])?,
-            bad_positions: regions.add(&[batch, size_of::<u32>()])?,
+            bad_positions: regions.add(&[batch, size_of::<u64>()])?,
             tops: regions.add(&[
                 usize::from(problem.options.input_kind == InputKind::Scores),
                 problem.frames,

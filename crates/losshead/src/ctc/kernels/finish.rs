@@ -30,7 +30,7 @@ pub struct Outcome<F: Real> {
 impl<F: Real> Outcome<F> {
     pub fn of(job: &Job, sample: &Sample) -> Outcome<F> {
         let total = Wide::<F>::read(job.scratch.totals + sample.index as u64 * wide_bytes::<F>(), Space::Global);
-        let bad_position = load::<u32>(job.scratch.bad_positions + sample.index as u64 * 4, Space::Global);
+        let bad_position = load::<u64>(job.scratch.bad_positions + sample.index as u64 * 8, Space::Global) as u32;
         let is_valid = sample.has_good_lengths && bad_position == NO_POSITION;
         Outcome::<F> {
             total,

@@ -53,7 +53,7 @@ pub struct Scratch {
     pub ticket: u64,
     /// Wide: each target's probability.
     pub totals: u64,
-    /// u32: the position of each target's first bad label, or [`NO_POSITION`].
+    /// u64: the position of each target's first bad label, or [`NO_POSITION`].
     pub bad_positions: u64,
     /// For scores, a float `[frame]`: the greatest score, which the frame's emissions are relative to.
     pub tops: u64,
@@ -87,7 +87,8 @@ pub struct Job {
     pub gradient: Strided,
 }
 
-pub const NO_POSITION: u32 = u32::MAX;
+/// Not all ones, so that a workspace full of those cannot pass for a checked target.
+pub const NO_POSITION: u32 = 1 << 31;
 
 /// One sample. With a bad length it has no frames and no labels, so kernels stay in bounds.
 #[derive(CubeType)]

@@ -46,7 +46,7 @@ fn find_bad_label(job: &Job, sample: &Sample) {
     }
     let first = reduce_lanes::<u32>(first, Combine::Min, PLANE);
     if UNIT_POS_X == 0 {
-        store::<u32>(job.scratch.bad_positions + sample.index as u64 * 4, first, Space::Global);
+        store::<u64>(job.scratch.bad_positions + sample.index as u64 * 8, first as u64, Space::Global);
     }
 }
 
