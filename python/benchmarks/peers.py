@@ -154,7 +154,7 @@ def extra_mib(step: Step) -> float:
     held = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     step()
-    return (torch.cuda.max_memory_allocated() - held) / 2**20
+    return float(torch.cuda.max_memory_allocated() - held) / 2**20
 
 
 def time_peers(workload: str, device: str) -> tuple[dict[str, float], float | None, float | None]:

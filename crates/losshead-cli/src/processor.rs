@@ -154,11 +154,11 @@ impl Buffer {
     }
 
     pub fn download(self) -> Result<Elements> {
-        let words = match self.memory {
-            Memory::Host(words) => words,
+        let Self { dtype, len, memory, .. } = self;
+        match memory {
+            Memory::Host(words) => Ok(Elements { dtype, len, words }),
             #[cfg(feature = "cuda")]
-            Memory::Gpu { words, .. } => words.stream().clone_dtoh(&words)?,
-        };
-        Ok(Elements { dtype: self.dtype, len: self.len, words })
+            Memory::Gpu { words, .. } => Ok(Elements { dtype, len, words: words.stream().clone_dtoh(&words)? }),
+        }
     }
 }

@@ -66,7 +66,8 @@ pub(crate) trait CpuEngine<L: Definition>: Engine {
 
 #[cfg(feature = "cuda")]
 pub(crate) trait CudaEngine<L: Definition>: Engine {
-    fn new(problem: &L, gpu: &Gpu) -> Result<Self>;
+    /// It uses fewer blocks if that keeps the workspace within `limit`.
+    fn new(problem: &L, gpu: &Gpu, limit: usize) -> Result<Self>;
 
     /// # Safety
     ///
@@ -103,7 +104,7 @@ impl<L: Definition> LossPlan<L> {
         let engine = match target {
             Target::Cpu(_, level) => Placed::Cpu(L::Cpu::new(&problem, preference.workspace_room())?, level),
             #[cfg(feature = "cuda")]
-            Target::Cuda(gpu) => Placed::Cuda(L::Cuda::new(&problem, gpu)?),
+            Target::Cuda(gpu) => Placed::Cuda(L::Cuda::new(&problem, gpu, preference.workspace_room())?),
         };
         let plan = Self { problem, target, engine };
         preference.admit_workspace(plan.workspace_size())?;

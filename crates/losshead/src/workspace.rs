@@ -39,6 +39,12 @@ impl Regions {
         self.end
     }
 
+    /// The largest region that would keep the workspace within `limit`.
+    #[cfg(feature = "cuda")]
+    pub fn room(&self, limit: usize) -> usize {
+        limit.saturating_sub(self.size()) / ALIGNMENT * ALIGNMENT
+    }
+
     /// The workspace that the regions so far need, with room to align them.
     pub fn size(&self) -> usize {
         self.end + ALIGNMENT

@@ -208,7 +208,7 @@ impl Engine for CudaPlan {
 }
 
 impl CudaEngine<Problem> for CudaPlan {
-    fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
+    fn new(problem: &Problem, gpu: &Gpu, _limit: usize) -> Result<Self> {
         let recipe = Recipe::new(problem);
         let layout = Layout::new(problem, &recipe)?;
         let launches = [recipe.launches(false)?, recipe.launches(true)?];

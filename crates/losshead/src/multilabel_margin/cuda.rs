@@ -14,7 +14,7 @@ use crate::{Reduction, Result};
 const FULL_GPU: usize = 128 << 10;
 /// Labels that a unit's share of shared memory holds in f32, and still leaves the loads some cache.
 const UNIT_LABELS: usize = 12;
-/// The workspace for crowded rows, unless a byte for each score is more.
+/// The workspace for crowded rows, unless four bytes for each score are more.
 const CROWDED_BYTES: usize = 32 << 20;
 /// Their launch mostly finds nothing to do. Few, small cubes can start while the first launch ends.
 const CROWDED_CUBES: usize = 256;
@@ -58,7 +58,7 @@ impl Tier {
 
     /// The rows that had too many labels for that, with their tables in the workspace.
     fn crowded(problem: &Problem) -> Result<Self> {
-        let bytes = CROWDED_BYTES.max(problem.rows * problem.classes);
+        let bytes = CROWDED_BYTES.max(4 * problem.rows * problem.classes);
         let with_team = |team| {
             let rows = RowPlan::streaming_by_cube(problem.dtype, problem.classes, team);
             let tables = Tables::new(&rows, problem.width, rows.rounds());
@@ -102,16 +102,20 @@ impl Engine for CudaPlan {
 }
 
 impl CudaEngine<Problem> for CudaPlan {
-    fn new(problem: &Problem, gpu: &Gpu) -> Result<Self> {
-        let (shared, crowded) = Tier::all(problem, gpu.shared_limit)?;
+    fn new(problem: &Problem, gpu: &Gpu, limit: usize) -> Result<Self> {
+        let (shared, mut crowded) = Tier::all(problem, gpu.shared_limit)?;
         let mut regions = Regions::default();
-        let crowded_tables =
-            regions.add(&[crowded.map_or(0, |tier| tier.launch.blocks as usize * tier.tables.bytes as usize)])?;
         let parted_rows = if shared.parts > 1 { problem.rows } else { 0 };
         let counters = regions.add(&[parted_rows, shared.tables.capacity as usize + 1, size_of::<u32>()])?;
         let reports = regions.add(&[parted_rows, shared.parts, REPORT_BYTES])?;
         let adder = TotalKernel { operation: Problem::OPERATION, math: problem.dtype.math() };
         let total = Total::new(gpu, adder, problem.rows, &mut regions)?;
+        let table_bytes = crowded.map_or(0, |tier| tier.tables.bytes as usize);
+        let cubes = crowded.as_mut().map_or(0, |Tier { launch, .. }| {
+            launch.blocks = (launch.blocks as usize).min((regions.room(limit) / table_bytes).max(1)) as u32;
+            launch.blocks as usize
+        });
+        let crowded_tables = regions.add(&[cubes, table_bytes])?;
         let tiers = match crowded {
             Some(crowded) => {
                 let [first, second] = gpu.load([shared.kernel, crowded.kernel])?;

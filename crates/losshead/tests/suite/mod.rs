@@ -150,6 +150,7 @@ macro_rules! on_cuda {
                 a_workspace_too_large_for_the_gpu_is_an_error,
             }
             margin::known::{margin_spares_the_other_rows_of_a_bad_one_in_a_graph}
+            margin::random::{margin_keeps_to_a_workspace_limit_with_the_same_bits}
             matmul::cuda::{
                 matmul_of_usual_layers_is_one_call_of_the_library,
                 matmul_runs_each_listed_algorithm,

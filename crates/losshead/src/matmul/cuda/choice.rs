@@ -3,7 +3,7 @@
 use super::parameters::{Compute, Matrix, Parameters, can_fuse};
 use super::route::{Route, Step, Tactic};
 use crate::cuda::{FP8_ARCHITECTURE, Gpu};
-use crate::matmul::problem::{ALIGNMENT, Activation, BLOCK, Scaling};
+use crate::matmul::problem::{Activation, BLOCK, Scaling};
 use crate::matmul::product::{Operand, Product};
 use crate::{DType, Error, Precision, Preference, Result};
 
@@ -66,9 +66,10 @@ fn must_align(product: &Product, fuses: bool) -> bool {
 /// The routes of one tactic that differ in how they part the columns.
 fn partings(product: &Product, tactic: Tactic, room: usize) -> Result<Vec<Route>> {
     let (n, whole) = (product.shape[2], Route::new(product, tactic)?);
+    let is_modest = n <= LEAST_WIDTH || whole.staged_bytes - whole.shared_bytes <= STAGED_BYTES;
     // The library's amax is of one call alone.
     if n <= BLOCK || whole.staged_bytes == whole.shared_bytes || (tactic.fuses && product.amax.is_some()) {
-        return Ok(vec![whole]);
+        return Ok(is_modest.then_some(whole).into_iter().collect());
     }
     let parted = |columns: usize| {
         let width = (columns.min(n + BLOCK) / BLOCK).max(n.div_ceil(MAX_PARTS * BLOCK)) * BLOCK;
@@ -82,9 +83,7 @@ fn partings(product: &Product, tactic: Tactic, room: usize) -> Result<Vec<Route>
     if routes[0].staged_bytes > room {
         routes.push(parted(BLOCK)?);
     }
-    if n <= LEAST_WIDTH || whole.staged_bytes - whole.shared_bytes <= STAGED_BYTES {
-        routes.push(whole);
-    }
+    routes.extend(is_modest.then_some(whole));
     Ok(routes)
 }
 
@@ -104,8 +103,7 @@ fn nanoseconds(step: &Step, precision: Precision) -> f64 {
             Step::Multiply(call) => {
                 let ([batch, m, n], input) = (call.shape, call.a.elements.dtype());
                 let parameters = Parameters::of(&call, precision).expect("a route's calls can be described");
-                let is_whole = |matrix: &Matrix| (matrix.size[0] * matrix.dtype.size()).is_multiple_of(ALIGNMENT);
-                let is_aligned = parameters.matrices.iter().all(|matrix| matrix.is_aligned() && is_whole(matrix));
+                let is_aligned = parameters.matrices.iter().all(Matrix::is_aligned);
                 let on_tensor_cores = input.size() < 4 || parameters.compute == Compute::Tf32;
                 let (terms_per_nanosecond, slowdown) = match (on_tensor_cores, is_aligned) {
                     (true, true) => (3e5, 1.0),
@@ -122,7 +120,7 @@ fn nanoseconds(step: &Step, precision: Precision) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::matmul::Problem;
+    use crate::matmul::{Problem, Storage};
 
     /// A letter for each step, with the columns of each call.
     fn outline(problem: Problem, preference: Preference) -> (String, usize) {
@@ -161,6 +159,8 @@ mod tests {
         problem.b.strides = [0, 128_256, 1];
         assert_eq!(outline(problem, Preference::default()).1, STAGED_BYTES);
         assert_eq!(outline(problem, Preference::default().with_workspace_limit(0)).1, BLOCK * 8192);
+        problem.amax = Some(Storage::new(DType::F32, [0; 3]));
+        assert!(outline(problem, Preference::default()).1 <= STAGED_BYTES);
     }
 
     #[test]

@@ -79,9 +79,9 @@ impl Matrix {
         Self::of(operand, [batch, rows, k]).map(|matrix| (matrix, true)).or_else(|| Some((by_term()?, false)))
     }
 
-    /// Whether each of its columns starts at an address that tensor cores can load from.
+    /// Whether each of its columns starts and ends at an address that tensor cores can load from.
     pub fn is_aligned(&self) -> bool {
-        self.alignment == ALIGNMENT && (self.leading * self.dtype.size()).is_multiple_of(ALIGNMENT)
+        self.alignment == ALIGNMENT && ((self.leading | self.size[0]) * self.dtype.size()).is_multiple_of(ALIGNMENT)
     }
 }
 

@@ -41,6 +41,14 @@ pub fn margin_at_every_width_of_row_matches_the_reference(rig: &Rig) {
     }
 }
 
+pub fn margin_keeps_to_a_workspace_limit_with_the_same_bits(rig: &Rig) {
+    let (case, mut limited) = (Case::random(0, [5, 13_000], 12_000).with_dtype(DType::F64), rig.sibling());
+    let limit = case.load(rig).unwrap().plan.workspace_size() / 2;
+    limited.preference = limited.preference.with_workspace_limit(limit);
+    assert!(case.load(&limited).unwrap().plan.workspace_size() <= limit);
+    assert_eq!(case.run(&limited), case.run(rig));
+}
+
 /// Both sides of powers of two, and of what shared memory holds.
 pub fn margin_with_any_number_of_labels_matches_the_reference(rig: &Rig) {
     for (index, labels) in [1, 2, 31, 32, 33, 63, 64, 65, 383, 384, 385, 1023, 1024, 1025, 1600].into_iter().enumerate()

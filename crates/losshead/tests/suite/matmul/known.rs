@@ -54,12 +54,15 @@ pub fn matmul_rounds_once(rig: &Rig) {
     let value = |name: &str, at: usize| {
         if name == "a" || name == "b" { f64::from(name == "b" || at % 272 < 257) } else { -256.0 }
     };
-    for (m, n) in [(48, 128), (512, 256), (39, 37)] {
+    for (m, n) in [(48, 128), (512, 256), (39, 37), (1, 128)] {
         let plain = Case::linear(Bf16, [m, n, 272]);
         let with_c = [Case { in_place: true, ..plain }, Case { c: Some(Term::dense(Bf16)), ..plain }];
         for case in with_c.into_iter().chain([plain.with_bias()]) {
-            for order in [Order::TimeMajor, Order::Offset] {
-                assert_all(&Case { a: Term { order, ..case.a }, ..case }.load_with(rig, value).result(rig), 1.0);
+            for (order, transposed) in [(Order::TimeMajor, false), (Order::Offset, false), (Order::Pitched, true)] {
+                assert_all(
+                    &Case { a: Term { order, transposed, ..case.a }, ..case }.load_with(rig, value).result(rig),
+                    1.0,
+                );
             }
         }
     }
