@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
 use losshead::{DType, Element, F8E4M3, bf16, f16};
-use rand::Rng;
+use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
 
 /// The float types that a flag can name.

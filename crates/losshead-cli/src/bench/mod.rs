@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use losshead::cpu::InstructionSet;
 use losshead::{DType, Device, Preference};
-use rand::Rng;
+use rand::{Rng, RngExt};
 use serde::Serialize;
 
 #[derive(clap::Args)]

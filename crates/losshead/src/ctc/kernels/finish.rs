@@ -48,8 +48,8 @@ impl<F: Real> Outcome<F> {
 
     fn loss(&self, job: &Job, sample: &Sample) -> f64 {
         // Centring the mantissa on one keeps a small loss from being the difference of two large terms.
-        let halves = self.total.mantissa > F::new(1.5);
-        let mantissa = select(halves, self.total.mantissa * F::new(0.5), self.total.mantissa);
+        let halves = self.total.mantissa > F::new(1.5f32);
+        let mantissa = select(halves, self.total.mantissa * F::new(0.5f32), self.total.mantissa);
         let exponent = f64::cast_from(self.total.exponent) + select(halves, 1.0f64, 0.0f64);
         let mut loss = -fma(exponent, constant::<f64>(core::f64::consts::LN_2), f64::cast_from(mantissa.ln()));
         if job.input_is(InputKind::Scores) {

@@ -220,7 +220,7 @@ impl Job {
     /// What a sample's loss is divided by on its way to the result.
     pub fn divisor<F: Real>(&self, sample: &Sample) -> F {
         let mean = F::cast_from(sample.target_length.max(1)) * F::cast_from(self.sizes.batch as u32);
-        select(self.reduces_by(Reduction::Mean), mean, F::new(1.0))
+        select(self.reduces_by(Reduction::Mean), mean, F::new(1.0f32))
     }
 
     /// The derivative of the caller's result by a sample's loss.

@@ -90,7 +90,7 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
     await_previous_kernel();
     let outcome = Outcome::<F>::of(job, &sample);
     if !outcome.has_posteriors() {
-        fill::<F>(job, &sample, chunk, select(outcome.is_poisoned, constant::<F>(f64::NAN), F::new(0.0)), dtype);
+        fill::<F>(job, &sample, chunk, select(outcome.is_poisoned, constant::<F>(f64::NAN), F::new(0.0f32)), dtype);
         terminate!();
     }
     // Probability one is a quarter of the integer's range, which leaves room for the drift.
@@ -109,7 +109,7 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
 #[cube]
 fn share<F: Real>(alpha: Wide<F>, beta: Wide<F>, to_fixed: Wide<F>) -> F::Bits {
     let share = alpha.times(beta).times(to_fixed);
-    F::Bits::cast_from(fma(share.mantissa, power_of_two::<F>(share.exponent), F::new(0.5)))
+    F::Bits::cast_from(fma(share.mantissa, power_of_two::<F>(share.exponent), F::new(0.5f32)))
 }
 
 #[cube]
@@ -186,7 +186,8 @@ fn add_tile<F: Real>(job: &Job, sample: &Sample, chunk: u32, tile: u32, to_fixed
 fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, first_step: u32, sums: &Sums, #[comptime] dtype: DType) {
     let (lane, first_frame) = (UNIT_POS_X % PLANE, chunk * CHUNK as u32 + first_step);
     let (nothing, mass) = (F::Bits::new(0), load::<F::Bits>(sums.mass, Space::Shared));
-    let entry = Entry::<F> { inverse_mass: F::new(1.0) / F::cast_from(mass), scale: job.gradient_scale::<F>(sample) };
+    let entry =
+        Entry::<F> { inverse_mass: F::new(1.0f32) / F::cast_from(mass), scale: job.gradient_scale::<F>(sample) };
     let blank_frame = first_frame + lane % GROUP as u32;
     let blank = emission::<F>(job, sample, blank_frame, job.blank_column(sample));
 
@@ -239,7 +240,7 @@ struct Entry<F: Real> {
 #[cube]
 impl<F: Real> Entry<F> {
     fn value(&self, job: &Job, emission: Wide<F>, sum: F::Bits) -> F {
-        let probability = select(job.input_is(InputKind::Scores), F::new(0.0), emission.value());
+        let probability = select(job.input_is(InputKind::Scores), F::new(0.0f32), emission.value());
         (probability - F::cast_from(sum) * self.inverse_mass) * self.scale
     }
 }

@@ -49,7 +49,7 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let masked = constant::<F>(f64::NEG_INFINITY);
     let mut values = Array::<F>::new(comptime![variant.slots()]);
     let mut own_top = F::min_value();
-    let mut own_sum = F::new(0.0);
+    let mut own_sum = F::new(0.0f32);
     for round in 0..member.rounds {
         member.load::<F>(&input, round, masked, &mut values);
         let earlier_top = own_top;
@@ -62,13 +62,13 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     }
     let row_top = reduce::<F>(own_top, Combine::Max, member.units, 0usize);
     let row_sum = reduce::<F>(own_sum * exp::<F>(own_top - row_top), Combine::Sum, member.units, 1usize);
-    let top = select(job.input_is(InputKind::LogProbs), F::new(0.0), row_top);
+    let top = select(job.input_is(InputKind::LogProbs), F::new(0.0f32), row_top);
     // The sum is at least one, unless every class is masked and any divisor will do.
-    let inverse_sum = select(normalizes, F::new(1.0) / row_sum.max(F::new(1.0)), F::new(1.0));
+    let inverse_sum = select(normalizes, F::new(1.0f32) / row_sum.max(F::new(1.0f32)), F::new(1.0f32));
 
     if writes {
         let factor = exp::<F>(own_top - top) * inverse_sum * job.gradient_scale::<F>(&sample);
-        let factor = select(is_real && !job.input_is(InputKind::Scores), factor, F::new(0.0));
+        let factor = select(is_real && !job.input_is(InputKind::Scores), factor, F::new(0.0f32));
         // The last rounds are the likeliest to be in cache still.
         for later_rounds in 0..member.rounds {
             let round = member.rounds - 1 - later_rounds;
@@ -86,7 +86,7 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
 
     if is_real {
         let emissions = job.emissions_at::<F>(&sample, frame);
-        let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0)).normalized();
+        let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0f32)).normalized();
         for column in range_stepped(member.unit, job.columns(&sample), member.units) {
             let class = job.class_of_column(&sample, column);
             let x = read::<F>(input.address + class as u64 * input.step, comptime![variant.dtype]);
@@ -125,7 +125,7 @@ fn fill_last_chunk<F: Real>(job: &Job, sample: &Sample, member: &Member) {
 /// Turns each value x into e^(x - top), and returns their sum.
 #[cube]
 fn exponentiate<F: Real>(values: &mut Array<F>, top: F, #[comptime] variant: RowVariant) -> F {
-    let mut sum = F::new(0.0);
+    let mut sum = F::new(0.0f32);
     #[unroll]
     for k in 0..comptime![variant.slots()] {
         values[k] = exp::<F>(values[k] - top);

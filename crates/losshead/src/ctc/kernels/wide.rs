@@ -29,22 +29,22 @@ impl<F: Real> Wide<F> {
     }
 
     pub fn zero() -> Wide<F> {
-        Wide::<F>::new(F::new(1.0), constant::<F>(ZERO_EXPONENT))
+        Wide::<F>::new(F::new(1.0f32), constant::<F>(ZERO_EXPONENT))
     }
 
     /// One if `condition` holds, else zero.
     pub fn indicator(condition: bool) -> Wide<F> {
-        Wide::<F>::new(F::new(1.0), select(condition, F::new(0.0), constant::<F>(ZERO_EXPONENT)))
+        Wide::<F>::new(F::new(1.0f32), select(condition, F::new(0.0f32), constant::<F>(ZERO_EXPONENT)))
     }
 
     /// Marks memory that another plane has yet to write. No probability has either half.
     pub fn pending() -> Wide<F> {
-        Wide::<F>::new(F::new(-1.0), constant::<F>(f64::INFINITY))
+        Wide::<F>::new(F::new(-1.0f32), constant::<F>(f64::INFINITY))
     }
 
     /// Each half is tested, since only the halves are sure to be written atomically.
     pub fn is_pending(self) -> bool {
-        self.mantissa < F::new(0.0) || self.exponent == constant::<F>(f64::INFINITY)
+        self.mantissa < F::new(0.0f32) || self.exponent == constant::<F>(f64::INFINITY)
     }
 
     /// e^(x - top). Neither the difference nor its product with log2(e) is rounded on the way, so
@@ -60,7 +60,7 @@ impl<F: Real> Wide<F> {
         let fraction = fma(difference, high, -whole) + fma(difference, low, lost * high);
         // Masks reach the clamps, which also turn the NaN of an infinite one into a number.
         Wide::<F>::new(
-            exp2::<F>(fraction.max(F::new(-2.0)).min(F::new(2.0))),
+            exp2::<F>(fraction.max(F::new(-2.0f32)).min(F::new(2.0f32))),
             whole.max(constant::<F>(ZERO_EXPONENT)).min(constant::<F>(GREATEST_EMISSION_EXPONENT)),
         )
     }

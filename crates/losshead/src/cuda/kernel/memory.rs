@@ -50,7 +50,7 @@ impl Strided {
 
     /// Reads a sample's upstream gradient, which is one if absent.
     pub fn upstream<F: Real>(&self, sample: u32) -> F {
-        let mut upstream = F::new(1.0);
+        let mut upstream = F::new(1.0f32);
         if self.is_present() {
             upstream = load::<F>(self.at(sample, 0u32), Space::Global);
         }

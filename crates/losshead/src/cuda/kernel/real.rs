@@ -58,7 +58,7 @@ pub fn power_of_two<F: Real>(n: F) -> F {
     if comptime![F::DTYPE == DType::F32] {
         exp2::<F>(n)
     } else {
-        let biased = i32::cast_from(n.max(F::new(-1023.0)).min(F::new(1024.0))) + 1023;
+        let biased = i32::cast_from(n.max(F::new(-1023.0f32)).min(F::new(1024.0f32))) + 1023;
         F::reinterpret((biased as u64) << 52)
     }
 }

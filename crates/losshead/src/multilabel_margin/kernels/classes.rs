@@ -50,7 +50,7 @@ pub fn rank_classes<F: Real>(
             }
             found = select(has_poison, POISON, found);
             let (items, together) = comptime![(variant.items, variant.items.min(TOGETHER))];
-            let mut sum = F::new(0.0);
+            let mut sum = F::new(0.0f32);
             #[unroll]
             for group in 0..comptime![items / together] {
                 let first = comptime![group * together];
@@ -91,10 +91,10 @@ fn rank_some<F: Real>(
         }
         // Rank 0 has a threshold of 0, so that a masked score adds no NaN.
         let at = comptime![first + k];
-        values[at] = (values[at] - memory.get::<F>(places[k])).max(F::new(0.0));
+        values[at] = (values[at] - memory.get::<F>(places[k])).max(F::new(0.0f32));
     }
     let ranks = ladder.ranks::<F>(&places, count);
-    let mut sum = F::new(0.0);
+    let mut sum = F::new(0.0f32);
     #[unroll]
     for k in 0..count {
         let (at, rank) = (comptime![first + k], F::cast_from(ranks[k]));

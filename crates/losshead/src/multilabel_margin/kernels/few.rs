@@ -32,7 +32,7 @@ pub fn meet_all<F: Real>(
     for k in 0..slots {
         found = select(is_poison::<F>(scores[k]), POISON, found);
         others[k] = scores[k];
-        terms[k] = F::new(0.0);
+        terms[k] = F::new(0.0f32);
     }
     sync_plane();
     for position in 0..count {
@@ -43,30 +43,30 @@ pub fn meet_all<F: Real>(
                 select(label == k as u32 * member.units + member.unit, constant::<F>(f64::NEG_INFINITY), others[k]);
         }
     }
-    let mut sum = F::new(0.0);
+    let mut sum = F::new(0.0f32);
     for position in 0..most {
         let (mut label, mut threshold) = (0u32.runtime(), constant::<F>(f64::INFINITY));
         if position < count {
             label = memory.get::<u32>(entry::<F>(memory.labels, position));
             threshold = memory.get::<F>(entry::<F>(memory.keys, position + 1));
         }
-        let mut own = F::new(0.0);
+        let mut own = F::new(0.0f32);
         #[unroll]
         for k in 0..slots {
             let is_above = others[k] > threshold;
-            sum += select(is_above, others[k] - threshold, F::new(0.0));
+            sum += select(is_above, others[k] - threshold, F::new(0.0f32));
             terms[k] += F::cast_from(is_above);
             own += F::cast_from(is_above);
         }
         let above = reduce_lanes::<F>(own, Combine::Sum, member.units);
         #[unroll]
         for k in 0..slots {
-            terms[k] -= select(label == k as u32 * member.units + member.unit, above, F::new(0.0));
+            terms[k] -= select(label == k as u32 * member.units + member.unit, above, F::new(0.0f32));
         }
     }
     #[unroll]
     for k in 0..slots {
-        sum += (-terms[k]).max(F::new(0.0)) * rounding::<F>(scores[k]);
+        sum += (-terms[k]).max(F::new(0.0f32)) * rounding::<F>(scores[k]);
         terms[k] *= factor;
     }
     member.store::<F>(output, 0u32, &terms);

@@ -62,7 +62,7 @@ fn gather_some<F: Real>(
     }
     #[unroll]
     for k in 0..count {
-        scores[k] = F::new(0.0);
+        scores[k] = F::new(0.0f32);
         if labels[k] < job.classes {
             scores[k] = read::<F>(input.address + labels[k] * input.step, dtype);
         }
@@ -72,7 +72,7 @@ fn gather_some<F: Real>(
         let position = first + k as u32 * member.units;
         if labels[k] < job.classes {
             // The pass over the classes reports poison. Here it must only not upset the sort.
-            let threshold = select(is_poison::<F>(scores[k]), F::new(0.0), scores[k] - F::new(1.0));
+            let threshold = select(is_poison::<F>(scores[k]), F::new(0.0f32), scores[k] - F::new(1.0f32));
             memory.set::<F>(entry::<F>(memory.keys, position + 1), threshold);
             memory.set::<u32>(entry::<F>(memory.labels, position), labels[k] as u32);
         } else {
@@ -86,10 +86,10 @@ fn gather_some<F: Real>(
 #[cube]
 pub fn rounding<F: Real>(score: F) -> F {
     // Knuth's two-sum.
-    let threshold = score - F::new(1.0);
+    let threshold = score - F::new(1.0f32);
     let from_one = threshold - score;
-    let error = ((threshold - from_one) - score) + (from_one + F::new(1.0));
-    select(error.abs() <= F::new(1.0), error, F::new(0.0))
+    let error = ((threshold - from_one) - score) + (from_one + F::new(1.0f32));
+    select(error.abs() <= F::new(1.0f32), error, F::new(0.0f32))
 }
 
 /// After the ladder has settled them, rewrites each label's gradient for the number of times that it appears.
@@ -123,5 +123,5 @@ pub fn count_repeats<F: Real>(
 /// Positive floats are ordered as their bits are.
 #[cube]
 fn as_key<F: Real>(label: i64) -> F {
-    F::reinterpret(F::Bits::reinterpret(F::new(1.0)) + F::Bits::cast_from(label))
+    F::reinterpret(F::Bits::reinterpret(F::new(1.0f32)) + F::Bits::cast_from(label))
 }

@@ -34,7 +34,7 @@ impl Ladder {
         let (thresholds, tallies, padded) = (memory.ladder, memory.keys, 2 * first_step(count));
         // A unit clears only the keys that it has just read, so this needs no barrier.
         for index in range_stepped(member.unit, padded.max(skewed(count) + 1), member.units) {
-            let mut threshold = select(index == 0, F::new(0.0), constant::<F>(f64::INFINITY));
+            let mut threshold = select(index == 0, F::new(0.0f32), constant::<F>(f64::INFINITY));
             if index - 1 < count {
                 threshold = memory.get::<F>(entry::<F>(memory.keys, index));
             }
@@ -167,7 +167,7 @@ impl Ladder {
             }
             #[unroll]
             for k in 0..together {
-                thresholds[k] = scores[k] - F::new(1.0);
+                thresholds[k] = scores[k] - F::new(1.0f32);
             }
             let ranks = self.ranks::<F>(&self.search::<F>(memory, &thresholds, 0usize, together), together);
             #[unroll]

@@ -76,7 +76,7 @@ fn solve<F: Real>(
     if is_short {
         member.load::<F>(&input, 0u32, constant::<F>(f64::NEG_INFINITY), &mut short_row);
     }
-    let mut upstream = F::new(0.0);
+    let mut upstream = F::new(0.0f32);
     if is_real {
         upstream = job.upstream.upstream::<F>(row);
     }
@@ -99,7 +99,7 @@ fn solve<F: Real>(
         job.enter_row_loss::<F>(row, constant::<f64>(f64::NAN));
     }
     let factor =
-        select(is_bad, F::new(0.0), F::cast_from(f64::cast_from(upstream) * f64::reinterpret(job.gradient_factor)));
+        select(is_bad, F::new(0.0f32), F::cast_from(f64::cast_from(upstream) * f64::reinterpret(job.gradient_factor)));
     let writes = is_real && !is_crowded && job.gradient.is_present();
     let output =
         Row { address: job.gradient.at(0u32, row), step: job.gradient.stride2, length: select(writes, classes, 0u32) };

@@ -73,10 +73,10 @@ fn finish<F: Real>(job: &FinishJob, #[comptime] dtype: DType) {
     let mut values = Array::<F>::new(ITEMS);
     #[unroll]
     for item in 0..ITEMS {
-        values[item] = F::new(0.0);
+        values[item] = F::new(0.0f32);
     }
     if job.sums.is_present() {
-        add::<F>(&mut values, &share, &job.sums, F::new(1.0), comptime![F::DTYPE]);
+        add::<F>(&mut values, &share, &job.sums, F::new(1.0f32), comptime![F::DTYPE]);
         scale::<F>(&mut values, &share, &job.a_scale);
         scale::<F>(&mut values, &share, &job.w_scale);
         let alpha = F::cast_from(f64::reinterpret(job.alpha));
@@ -89,7 +89,7 @@ fn finish<F: Real>(job: &FinishJob, #[comptime] dtype: DType) {
     add_any::<F>(&mut values, &share, &job.bias);
     activate::<F>(&mut values, job.activation);
 
-    let mut d_scale = F::new(1.0);
+    let mut d_scale = F::new(1.0f32);
     if job.d_scale != 0 {
         d_scale = F::cast_from(load::<f32>(job.d_scale, Space::Global));
     }
@@ -115,7 +115,7 @@ fn gather<F: Real>(share: &Share, tensor: &Strided, #[comptime] dtype: DType) ->
     let mut elements = Array::<F>::new(ITEMS);
     #[unroll]
     for item in 0..ITEMS {
-        elements[item] = F::new(0.0);
+        elements[item] = F::new(0.0f32);
         if share.has(item) {
             elements[item] = read::<F>(share.address(tensor, item), dtype);
         }
@@ -160,7 +160,7 @@ fn scale<F: Real>(values: &mut Array<F>, share: &Share, scales: &Strided) {
 
 #[cube]
 fn activate<F: Real>(values: &mut Array<F>, activation: u64) {
-    let (zero, one) = (F::new(0.0), F::new(1.0));
+    let (zero, one) = (F::new(0.0f32), F::new(1.0f32));
     if activation == comptime![Activation::Relu as u64] {
         #[unroll]
         for item in 0..ITEMS {
