@@ -18,10 +18,10 @@ fn line(name: &str, text: impl std::fmt::Display) -> String {
 
 #[cfg(feature = "cuda")]
 fn cuda() -> Vec<String> {
-    use losshead::cuda::{LibraryInfo, cublaslt_info, driver_info, gpus, kernel_cache_dir, nvrtc_info};
+    use losshead::cuda::{LibraryInfo, cublaslt_info, cudnn_info, driver_info, gpus, kernel_cache_dir, nvrtc_info};
     let library = |name, found: losshead::Result<LibraryInfo>| match found {
         Ok(LibraryInfo { path, version: (major, minor), .. }) => {
-            line(name, format!("CUDA {major}.{minor} ({})", path.display()))
+            line(name, format!("version {major}.{minor} ({})", path.display()))
         }
         Err(error) => line(name, format!("missing: {error}")),
     };
@@ -33,6 +33,7 @@ fn cuda() -> Vec<String> {
         library("driver", driver_info()),
         library("nvrtc", nvrtc_info()),
         library("cublaslt", cublaslt_info()),
+        library("cudnn", cudnn_info()),
         line("kernel cache", cache),
     ])
     .collect()

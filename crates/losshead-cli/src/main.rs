@@ -7,6 +7,9 @@ mod elements;
 mod files;
 mod info;
 mod processor;
+mod progress;
+#[cfg(feature = "cuda")]
+mod tune;
 mod vocabulary;
 
 use clap::Parser;
@@ -23,6 +26,9 @@ enum Command {
     Ctc(ctc::Arguments),
     /// Time the operations, each beside its hardware floor
     Bench(bench::Arguments),
+    /// Race the ways in which a GPU can do an operation, and store the winners
+    #[cfg(feature = "cuda")]
+    Tune(tune::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -30,6 +36,8 @@ fn main() -> ExitCode {
         Command::Info => Ok(info::report()),
         Command::Ctc(arguments) => ctc::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
+        #[cfg(feature = "cuda")]
+        Command::Tune(arguments) => tune::run(&arguments),
     };
     let printed = report.and_then(|text| match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),

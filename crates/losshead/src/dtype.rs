@@ -51,6 +51,19 @@ impl DType {
         }
     }
 
+    /// For a float, the distance from one to the next number.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn epsilon(self) -> f64 {
+        0.5f64.powi(match self {
+            Self::F8E5M2 => 2,
+            Self::F8E4M3 => 3,
+            Self::Bf16 => 7,
+            Self::F16 => 10,
+            Self::F32 => 23,
+            _ => 52,
+        })
+    }
+
     pub(crate) const fn is_fp8(self) -> bool {
         matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }

@@ -25,7 +25,7 @@
 //! # Features
 //!
 //! - `cuda` (default): the GPU back end. It needs no toolkit to build, and loads the driver,
-//!   NVRTC and cuBLASLt at run time.
+//!   NVRTC, cuBLASLt and cuDNN at run time. It brings the autotuner too.
 //! - `cudarc`: views and streams from cudarc's buffers and streams.
 
 pub mod cpu;
@@ -42,6 +42,8 @@ mod plan;
 pub mod quantize;
 mod target;
 mod tensor;
+#[cfg(feature = "cuda")]
+pub mod tune;
 mod workspace;
 
 pub use device::{Device, Stream};

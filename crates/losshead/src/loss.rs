@@ -5,6 +5,8 @@ use crate::cuda::{self, Gpu};
 use crate::device::Queue;
 use crate::target::Target;
 use crate::tensor::{Bound, Tensor, Wanted};
+#[cfg(feature = "cuda")]
+use crate::tune::Rehearsal;
 use crate::{
     Backend, DType, Device, Operation, PrecisionGuarantee, Preference, Reduction, Result, Sku, Stream, View, ViewMut,
 };
@@ -22,9 +24,9 @@ pub(crate) trait Definition: Loss {
     const OPERATION: Operation;
     /// The batch's tensors other than the input, bound.
     type Labels;
-    type Cpu: CpuEngine<Self>;
+    type Cpu: CpuEngine<Self> + Clone;
     #[cfg(feature = "cuda")]
-    type Cuda: CudaEngine<Self>;
+    type Cuda: CudaEngine<Self> + Rehearsal<Self> + Clone;
 
     fn check(&self) -> Result;
     fn dtype(&self) -> DType;
@@ -49,12 +51,21 @@ pub(crate) struct Run<L: Definition> {
 }
 
 /// A loss's back end on one device.
-pub(crate) trait Engine: Clone + Debug + Send + Sync {
+pub(crate) trait Engine: Debug + Send + Sync {
     fn workspace_size(&self, gradient: bool) -> usize;
     fn variant(&self) -> String;
+
+    fn backend(&self) -> Backend {
+        Backend::Native
+    }
+
+    /// What is left of the promise that our own kernels make.
+    fn guarantee(&self, usual: PrecisionGuarantee) -> PrecisionGuarantee {
+        usual
+    }
 }
 
-pub(crate) trait CpuEngine<L: Definition>: Engine {
+pub(crate) trait CpuEngine<L: Definition>: Engine + Sized {
     /// It uses fewer threads if that keeps the workspace within `limit`.
     fn new(problem: &L, limit: usize) -> Result<Self>;
 
@@ -65,9 +76,9 @@ pub(crate) trait CpuEngine<L: Definition>: Engine {
 }
 
 #[cfg(feature = "cuda")]
-pub(crate) trait CudaEngine<L: Definition>: Engine {
-    /// It uses fewer blocks if that keeps the workspace within `limit`.
-    fn new(problem: &L, gpu: &Gpu, limit: usize) -> Result<Self>;
+pub(crate) trait CudaEngine<L: Definition>: Engine + Sized {
+    /// Without one of the tuner's candidates, or with one that this problem lacks, a fixed rule chooses.
+    fn new(problem: &L, gpu: &Gpu, preference: Preference, candidate: Option<&str>) -> Result<Self>;
 
     /// # Safety
     ///
@@ -99,14 +110,28 @@ impl<L: Definition> LossPlan<L> {
     ///
     /// A CPU plan uses at most as many threads as the current rayon pool has.
     pub fn new(problem: L, device: Device, preference: Preference) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if preference.tuned {
+            return crate::tune::stored_plan(problem, device, preference);
+        }
+        Self::with_candidate(problem, device, preference, None)
+    }
+
+    pub(crate) fn with_candidate(
+        problem: L,
+        device: Device,
+        preference: Preference,
+        _candidate: Option<&str>,
+    ) -> Result<Self> {
         problem.check()?;
         let target = Target::new(device, preference)?;
         let engine = match target {
             Target::Cpu(_, level) => Placed::Cpu(L::Cpu::new(&problem, preference.workspace_room())?, level),
             #[cfg(feature = "cuda")]
-            Target::Cuda(gpu) => Placed::Cuda(L::Cuda::new(&problem, gpu, preference.workspace_room())?),
+            Target::Cuda(gpu) => Placed::Cuda(L::Cuda::new(&problem, gpu, preference, _candidate)?),
         };
         let plan = Self { problem, target, engine };
+        preference.admit_backend(L::OPERATION, plan.engine().backend())?;
         preference.admit_workspace(plan.workspace_size())?;
         Ok(plan)
     }
@@ -131,27 +156,26 @@ impl<L: Definition> LossPlan<L> {
         self.workspace_for(false)
     }
 
-    fn workspace_for(&self, gradient: bool) -> usize {
+    fn engine(&self) -> &dyn Engine {
         match &self.engine {
-            Placed::Cpu(engine, ..) => engine.workspace_size(gradient),
+            Placed::Cpu(engine, _) => engine,
             #[cfg(feature = "cuda")]
-            Placed::Cuda(engine) => engine.workspace_size(gradient),
+            Placed::Cuda(engine) => engine,
         }
+    }
+
+    fn workspace_for(&self, gradient: bool) -> usize {
+        self.engine().workspace_size(gradient)
     }
 
     /// Names the code that runs.
     pub fn sku(&self) -> Sku {
-        let variant = match &self.engine {
-            Placed::Cpu(engine, _) => engine.variant(),
-            #[cfg(feature = "cuda")]
-            Placed::Cuda(engine) => engine.variant(),
-        };
-        self.target.sku(L::OPERATION, self.problem.dtype(), Backend::Native, variant)
+        self.target.sku(L::OPERATION, self.problem.dtype(), self.engine().backend(), self.engine().variant())
     }
 
     /// What the arithmetic promises.
     pub fn precision_guarantee(&self) -> PrecisionGuarantee {
-        PrecisionGuarantee::repeatable(self.problem.dtype().math(), DType::F64)
+        self.engine().guarantee(PrecisionGuarantee::repeatable(self.problem.dtype().math(), DType::F64))
     }
 
     /// Computes the loss alone.

@@ -22,12 +22,13 @@ pub enum Precision {
     /// None that the hardware can avoid: f32 means f32.
     #[default]
     Full,
-    /// A product on a GPU may cut f32 factors to TF32, and accumulate FP8 ones in fewer bits.
+    /// A product on a GPU may cut f32 factors to TF32, and accumulate FP8 ones in fewer bits. CTC may
+    /// use cuDNN, which can underflow.
     Reduced,
 }
 
 /// What the caller asks of a plan.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Preference {
     /// The most workspace, in bytes, that the plan may ask for.
@@ -36,6 +37,25 @@ pub struct Preference {
     pub instruction_set: Option<InstructionSet>,
     /// What the arithmetic may give up.
     pub precision: Precision,
+    /// Whether a plan must give the same bits on every run. True at first.
+    pub deterministic: bool,
+    /// The back end that the plan must use.
+    pub backend: Option<Backend>,
+    /// Whether a GPU plan takes the autotuner's stored winner, in place of the fixed rule's choice.
+    pub tuned: bool,
+}
+
+impl Default for Preference {
+    fn default() -> Self {
+        Self {
+            workspace_limit: None,
+            instruction_set: None,
+            precision: Precision::Full,
+            deterministic: true,
+            backend: None,
+            tuned: false,
+        }
+    }
 }
 
 impl Preference {
@@ -55,6 +75,33 @@ impl Preference {
     pub fn with_precision(mut self, precision: Precision) -> Self {
         self.precision = precision;
         self
+    }
+
+    /// With `false`, a plan's bits may change from run to run.
+    pub fn with_determinism(mut self, deterministic: bool) -> Self {
+        self.deterministic = deterministic;
+        self
+    }
+
+    /// Pins the back end. Planning fails if it cannot do the problem.
+    pub fn with_backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
+    /// With `true`, a plan takes the autotuner's stored winner. Its bits then depend on what is stored.
+    pub fn with_tuning(mut self, tuned: bool) -> Self {
+        self.tuned = tuned;
+        self
+    }
+
+    pub(crate) fn admit_backend(&self, operation: Operation, backend: Backend) -> Result {
+        match self.backend {
+            Some(pinned) if pinned != backend => {
+                Err(Error::invalid("backend", pinned, format_args!("{backend} for this plan of {operation}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn workspace_room(&self) -> usize {
@@ -107,6 +154,8 @@ pub enum Backend {
     Native,
     /// NVIDIA's cuBLASLt.
     CublasLt,
+    /// NVIDIA's cuDNN.
+    Cudnn,
     /// The `gemm` crate.
     Gemm,
 }
@@ -154,8 +203,8 @@ pub struct PrecisionGuarantee {
     /// One plan gives the same bits on every run.
     pub deterministic: bool,
     /// So does every plan for this problem with this [`Sku`], in any process and with any number
-    /// of CPU threads, given views of the same strides and alignment. A product also needs
-    /// the same model of processor and version of cuBLASLt.
+    /// of CPU threads, given views of the same strides and alignment. Another's back end also
+    /// needs the same model of processor and version of its library.
     pub bit_stable: bool,
 }
 

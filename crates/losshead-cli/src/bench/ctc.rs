@@ -1,13 +1,13 @@
 //! The CTC workloads.
 
 use super::loss::Workload;
-use super::timing::microseconds;
+use super::timing::{microseconds, per_round};
 use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::Processor;
 use anyhow::{Result, bail};
-use losshead::Device;
 use losshead::ctc::{Batch, Options, Plan, Problem, Targets};
+use losshead::{Backend, DType, Device, Precision, Preference, Reduction, View};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -50,22 +50,65 @@ impl fmt::Display for Shape {
     }
 }
 
+impl Shape {
+    pub fn problem(self, dtype: DType) -> Problem {
+        let Self([frames, batch, classes, width]) = self;
+        Problem { dtype, frames, batch, classes, targets: Targets::Padded { width }, options: Options::default() }
+    }
+}
+
+/// cuDNN's wall time, if it is there and takes the problem. With a sum for
+/// the reduction, our kernels after it find only padding to clear.
+fn cudnn_time(
+    mut problem: Problem,
+    deterministic: bool,
+    integers: &[Vec<i64>; 3],
+    processor: &Processor,
+) -> Result<Option<f64>> {
+    problem.options.reduction = Reduction::Sum;
+    let (Problem { dtype, frames, batch, classes, .. }, stream) = (problem, &processor.stream);
+    let preference = Preference::default().with_backend(Backend::Cudnn).with_precision(Precision::Reduced);
+    let Ok(plan) = Plan::new(problem, stream.device(), preference.with_determinism(deterministic)) else {
+        return Ok(None);
+    };
+    let (shape, elements) = ([frames, batch, classes], frames * batch * classes);
+    let input = processor.normal(dtype, elements, 1.0, 1, &mut SmallRng::seed_from_u64(1))?.remove(0);
+    let (mut loss, mut gradient) = (processor.zeros(dtype, 1)?, processor.zeros(dtype, elements)?);
+    let mut workspace = processor.zeros(DType::U8, plan.workspace_size())?;
+    let [targets, input_lengths, target_lengths] = integers.each_ref().map(View::from);
+    let targets = targets.shaped([batch, integers[0].len() / batch]);
+    let tensors = Batch { input: input.view().shaped(shape), targets, input_lengths, target_lengths };
+    let time = per_round(|rounds| {
+        for _ in 0..rounds {
+            plan.fused(
+                &tensors,
+                None,
+                loss.view_mut(),
+                gradient.view_mut().shaped(shape),
+                workspace.view_mut(),
+                stream,
+            )?;
+        }
+        Ok(stream.check()?)
+    });
+    time.map(Some)
+}
+
 impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let (Self([frames, batch, classes, labels]), stream) = (*self, &processor.stream);
-        let (dtype, targets) = (arguments.loss_dtype(), Targets::Padded { width: labels });
-        let problem = Problem { dtype, frames, batch, classes, targets, options: Options::default() };
+        let problem = self.problem(arguments.loss_dtype());
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let plan = plan?;
 
         let mut rng = SmallRng::seed_from_u64(0);
         let targets: Vec<_> = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
         let shares = arguments.shares(batch, &mut rng);
-        let lengths =
-            |full: usize| Elements::new(&shares.iter().map(|share| (full as f64 * share) as i64).collect::<Vec<_>>());
-        let targets = processor.upload(&Elements::new(&targets))?;
-        let (input_lengths, target_lengths) =
-            (processor.upload(&lengths(frames))?, processor.upload(&lengths(labels))?);
+        let lengths = |full: usize| shares.iter().map(|share| (full as f64 * share) as i64).collect();
+        let integers = [targets, lengths(frames), lengths(labels)];
+        let [targets, input_lengths, target_lengths] =
+            integers.each_ref().map(|it| processor.upload(&Elements::new(it)));
+        let (targets, input_lengths, target_lengths) = (targets?, input_lengths?, target_lengths?);
 
         let workload = Workload {
             name: self.to_string(),
@@ -79,7 +122,7 @@ impl Benchmark for Shape {
         let sizes = [frames, batch, classes];
         let strides =
             if arguments.batch_major { [classes, frames * classes, 1] } else { [batch * classes, classes, 1] };
-        workload.measure(arguments, processor, |input, loss, gradient, workspace| {
+        let row = workload.measure(arguments, processor, |input, loss, gradient, workspace| {
             let tensors = Batch {
                 input: input.strided(sizes, strides),
                 targets: targets.view().shaped([batch, labels]),
@@ -87,6 +130,9 @@ impl Benchmark for Shape {
                 target_lengths: target_lengths.view(),
             };
             plan.fused(&tensors, None, loss, gradient.strided(sizes, strides), workspace, stream)
-        })
+        })?;
+        let [first, second] =
+            [true, false].map(|deterministic| cudnn_time(problem, deterministic, &integers, processor));
+        Ok(Row { cudnn: first?.into_iter().chain(second?).reduce(f64::min), ..row })
     }
 }

@@ -52,6 +52,7 @@ impl Workload {
             workspace_bytes,
             first_call: planning + first_run,
             host: times.host,
+            cudnn: None,
         })
     }
 }

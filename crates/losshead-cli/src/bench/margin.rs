@@ -6,8 +6,8 @@ use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::Processor;
 use anyhow::{Context, Result, bail};
-use losshead::Reduction;
 use losshead::multilabel_margin::{Batch, Plan, Problem};
+use losshead::{DType, Reduction};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -43,11 +43,17 @@ impl fmt::Display for Shape {
     }
 }
 
+impl Shape {
+    pub fn problem(self, dtype: DType, narrow: bool) -> Problem {
+        let Self([rows, classes, labels]) = self;
+        Problem { dtype, rows, classes, width: if narrow { labels } else { classes }, reduction: Reduction::Mean }
+    }
+}
+
 impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let (Self([rows, classes, labels]), stream) = (*self, &processor.stream);
-        let width = if arguments.narrow { labels } else { classes };
-        let problem = Problem { dtype: arguments.loss_dtype(), rows, classes, width, reduction: Reduction::Mean };
+        let problem @ Problem { width, .. } = self.problem(arguments.loss_dtype(), arguments.narrow);
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let plan = plan?;
 

@@ -47,6 +47,17 @@ impl fmt::Display for Shape {
     }
 }
 
+impl Shape {
+    pub fn problem(self, output: DType, fp8: bool) -> Problem {
+        let Self([m, n, k]) = self;
+        let mut problem = Problem::linear(if fp8 { DType::F8E4M3 } else { output }, m, n, k);
+        (problem.d.dtype, problem.bias) = (output, Some(Storage::new(output, [0, 0, 1])));
+        let scale = fp8.then_some((Scaling::Tensor, Storage::new(DType::F32, [0; 3])));
+        (problem.a_scale, problem.b_scale) = (scale, scale);
+        problem
+    }
+}
+
 /// A planned layer, with sets of tensors to rotate.
 struct Layer {
     plan: Plan,
@@ -62,13 +73,9 @@ struct Layer {
 }
 
 impl Layer {
-    fn new(Shape([m, n, k]): Shape, arguments: &Arguments, processor: &Processor) -> Result<Self> {
-        let output = arguments.product_dtype(processor);
-        let input = if arguments.fp8 { DType::F8E4M3 } else { output };
-        let mut problem = Problem::linear(input, m, n, k);
-        (problem.d.dtype, problem.bias) = (output, Some(Storage::new(output, [0, 0, 1])));
-        let scale = arguments.fp8.then_some((Scaling::Tensor, Storage::new(DType::F32, [0; 3])));
-        (problem.a_scale, problem.b_scale) = (scale, scale);
+    fn new(shape @ Shape([m, n, k]): Shape, arguments: &Arguments, processor: &Processor) -> Result<Self> {
+        let problem = shape.problem(arguments.product_dtype(processor), arguments.fp8);
+        let (input, output) = (problem.a.dtype, problem.d.dtype);
         let (plan, planning) = microseconds(|| Plan::new(problem, processor.stream.device(), arguments.preference()));
         let plan = plan?;
 
@@ -151,6 +158,7 @@ impl Benchmark for Shape {
             workspace_bytes: layer.plan.workspace_size(),
             first_call: layer.planning + first_run,
             host: times.host,
+            cudnn: None,
         })
     }
 }

@@ -1,18 +1,18 @@
 //! `losshead bench`. `docs/performance.md` describes the method.
 
-mod ctc;
+pub mod ctc;
 #[cfg(feature = "cuda")]
 mod gpu_timing;
 mod loss;
-mod margin;
-mod matmul;
+pub mod margin;
+pub mod matmul;
 mod quantize;
 mod timing;
 
 use crate::elements::Float;
 use crate::processor::{Processor, parse_device};
+use crate::progress::Progress;
 use anyhow::{Context, Result};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use losshead::cpu::InstructionSet;
 use losshead::{DType, Device, Preference};
 use rand::{Rng, RngExt};
@@ -137,6 +137,8 @@ struct Row {
     first_call: f64,
     /// The host's time to queue a GPU run.
     host: Option<f64>,
+    /// The time of cuDNN's faster CTC algorithm, where it takes the problem.
+    cudnn: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -150,17 +152,12 @@ struct Report {
 pub fn run(arguments: &Arguments) -> Result<String> {
     let processor = Processor::open(arguments.device)?;
     let shapes = arguments.benchmarks(processor.stream.device());
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
-    let progress = ProgressBar::new(shapes.len() as u64).with_style(style).with_finish(ProgressFinish::AndClear);
-    let mut rows = Vec::new();
-    for shape in &shapes {
-        progress.set_message(shape.to_string());
-        if progress.is_hidden() {
-            eprintln!("{}/{} {shape}", rows.len() + 1, shapes.len());
-        }
-        rows.push(shape.measure(arguments, &processor).with_context(|| shape.to_string())?);
-        progress.inc(1);
-    }
+    let progress = Progress::new(shapes.len())?;
+    let row = |(index, shape): (usize, &&dyn Benchmark)| {
+        progress.start(index, shape);
+        shape.measure(arguments, &processor).with_context(|| shape.to_string())
+    };
+    let rows = shapes.iter().enumerate().map(row).collect::<Result<_>>()?;
     let report = Report { launch: timing::launch_cost(&processor)?, device: processor.name, rows };
     Ok(if arguments.json { serde_json::to_string_pretty(&report)? } else { report.table() })
 }
@@ -171,15 +168,16 @@ impl Report {
         let mut lines = vec![
             format!("{}: microseconds, with the gradient for a loss", self.device),
             format!(
-                "{:<38}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}",
-                "workload", "time", "floor", "bound", "host", "first call", "workspace MiB"
+                "{:<38}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}{:>10}",
+                "workload", "time", "floor", "bound", "host", "first call", "workspace MiB", "cuDNN"
             ),
         ];
         lines.extend(self.rows.iter().map(
-            |Row { workload, time, floor, bound, workspace_bytes, first_call, host, .. }| {
+            |Row { workload, time, floor, bound, workspace_bytes, first_call, host, cudnn, .. }| {
+let cudnn = optional(*cudnn);
                 let (host, workspace) = (optional(*host), *workspace_bytes as f64 / f64::from(1 << 20));
                 format!(
-                    "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}"
+                    "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
                 )
             },
         ));

@@ -64,6 +64,7 @@ impl Benchmark for Shape {
             workspace_bytes: plan.workspace_size(),
             first_call: planning + first_run,
             host: times.host,
+            cudnn: None,
         })
     }
 }

@@ -28,8 +28,8 @@ fn info_lists_each_part_or_says_what_to_install() {
     let report = losshead(&["info"]).unwrap();
     let line = |name| report.lines().find(|line| line.starts_with(name)).unwrap();
     assert!(line("cpu").contains("baseline"), "{report}");
-    for library in ["driver", "nvrtc", "cublaslt"].map(line) {
-        assert!(library.contains("missing: ") || library.contains("CUDA 1"), "{report}");
+    for library in ["driver", "nvrtc", "cublaslt", "cudnn"].map(line) {
+        assert!(library.contains("missing: ") || library.contains("version "), "{report}");
     }
 }
 
@@ -77,4 +77,11 @@ fn bench_refuses_bad_sizes() {
     assert_fails(&["bench", "--matmul", "3,0,5"], "expected three sizes");
     assert_fails(&["bench", "--margin", "3,4,5"], "no more labels than classes");
     assert_fails(&["bench", "--device", "cpu", "--ctc", "99999999,1,9,1"], "`frames`: got 99999999");
+}
+
+#[test]
+fn tune_needs_shapes_and_a_gpu() {
+    assert_fails(&["tune", "ctc"], "FRAMES,BATCH,CLASSES,LABELS");
+    assert_fails(&["tune", "matmul", "1,2"], "expected three sizes");
+    assert_fails(&["tune", "margin", "3,9,2", "--device", "cpu"], "the CPU has one way to do each problem");
 }

@@ -8,8 +8,8 @@ use crate::cuda::kernel::ptx::{PLANE, Space};
 use crate::cuda::kernel::row::RowPlan;
 use crate::cuda::kernel::team::REDUCTION_BYTES;
 use crate::cuda::{Function, Gpu, Launch, Queue};
-use crate::loss::{CudaEngine, Engine};
 use crate::workspace::{Region, Regions};
+use std::fmt;
 
 /// The most shared memory that a block gets without asking.
 const SHARED_LIMIT: usize = 48 << 10;
@@ -19,35 +19,81 @@ const FEW_TILES: usize = 128;
 /// Units that leave a large GPU about half empty.
 const ROOMY_UNITS: usize = 160 << 10;
 
+/// The choices that the tuner may make in place of the rule.
+#[derive(Clone, Copy, Debug)]
+pub struct Knobs {
+    /// A frame's emissions have a column for each class, not for each position.
+    by_class: bool,
+    /// The most tiles in a cube of the sweep.
+    most_tiles: usize,
+    /// The sweep starts while the rows' kernel ends.
+    sweeps_early: bool,
+}
+
+impl Knobs {
+    pub fn by_rule(problem: &Problem) -> Self {
+        let &Problem { dtype, frames, batch, classes, .. } = problem;
+        let tiles = problem.lattice_labels() / PLANE as usize + 1;
+        Self {
+            // Characters repeat, so a column for each class is the smaller table and needs no gather.
+            by_class: classes * batch <= 2 * (label_room(problem) + batch),
+            // Tiles that share a multiprocessor slow each other, so a small batch spreads out.
+            most_tiles: if batch * tiles <= FEW_TILES { 2 } else { kernels::sweep_tiles(dtype.math()) },
+            // Cubes that start on a full GPU crowd onto the first multiprocessors to fall free.
+            sweeps_early: frames * batch * RowPlan::new(dtype, classes).team <= ROOMY_UNITS,
+        }
+    }
+
+    /// Those whose table of emissions is not many times larger than it need be.
+    pub fn all(problem: &Problem) -> impl Iterator<Item = Self> {
+        let columns = [label_room(problem) + problem.batch, problem.classes * problem.batch];
+        let tables =
+            [false, true].into_iter().filter(move |&it| columns[usize::from(it)] / 8 <= columns[usize::from(!it)]);
+        let tiles = 1..=kernels::sweep_tiles(problem.dtype.math());
+        let pairs = tables.flat_map(move |by_class| tiles.clone().map(move |most_tiles| (by_class, most_tiles)));
+        pairs.flat_map(|(by_class, most_tiles)| {
+            [false, true].map(|sweeps_early| Self { by_class, most_tiles, sweeps_early })
+        })
+    }
+}
+
+impl fmt::Display for Knobs {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (columns, start) =
+            (if self.by_class { "class" } else { "position" }, if self.sweeps_early { "early" } else { "late" });
+        write!(f, "by-{columns}.tiles-{}.{start}", self.most_tiles)
+    }
+}
+
+/// Labels that all the lattices together have room for.
+fn label_room(problem: &Problem) -> usize {
+    match problem.targets {
+        Targets::Padded { .. } => problem.batch * problem.lattice_labels(),
+        Targets::Concatenated { total, .. } => total,
+    }
+}
+
 /// All that planning decides. It needs no GPU.
 #[derive(Clone, Debug)]
 struct Recipe {
+    knobs: Knobs,
     sizes: Sizes,
     rows: RowPlan,
     sums: Space,
-    /// Labels that all the lattices together have room for.
-    labels: usize,
     /// The most emissions in one frame of one sample.
     widest: usize,
 }
 
 impl Recipe {
-    fn new(problem: &Problem) -> Self {
+    fn new(problem: &Problem, knobs: Knobs) -> Self {
         let &Problem { dtype, frames, batch, classes, targets, options } = problem;
         let longest = problem.lattice_labels();
-        let (concatenated, labels) = match targets {
-            Targets::Padded { .. } => (false, batch * longest),
-            Targets::Concatenated { total, .. } => (true, total),
-        };
-        // Characters repeat, so a column for each class is the smaller table and needs no gather.
-        let by_class = classes * batch <= 2 * (labels + batch);
+        let (concatenated, by_class) = (matches!(targets, Targets::Concatenated { .. }), knobs.by_class);
         let widest = if by_class { classes } else { longest + 1 };
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
         let plane = PLANE as usize;
         let tiles = longest / plane + 1;
-        // Tiles that share a multiprocessor slow each other, so a small batch spreads out.
-        let most_tiles = if batch * tiles <= FEW_TILES { 2 } else { kernels::sweep_tiles(dtype.math()) };
-        let sweep_tiles = tiles.min(most_tiles);
+        let sweep_tiles = tiles.min(knobs.most_tiles);
         let sizes = Sizes {
             frames: frames as u64,
             batch: batch as u64,
@@ -58,7 +104,7 @@ impl Recipe {
             zero_infinity: options.zero_infinity.into(),
             longest: targets.longest() as u64,
             concatenated: concatenated.into(),
-            total_labels: labels as u64,
+            total_labels: label_room(problem) as u64,
             lattice_labels: longest as u64,
             chunks: frames.div_ceil(CHUNK) as u64,
             by_class: by_class.into(),
@@ -70,7 +116,13 @@ impl Recipe {
                 .min(kernels::POSTERIOR_UNITS as usize) as u64,
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
-        Self { sizes, rows: RowPlan::new(dtype, classes), sums, labels, widest }
+        Self {
+            knobs: Knobs { most_tiles: sweep_tiles, ..knobs },
+            sizes,
+            rows: RowPlan::new(dtype, classes),
+            sums,
+            widest,
+        }
     }
 
     fn kernels(&self) -> [CtcKernel; 4] {
@@ -93,8 +145,7 @@ impl Recipe {
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
         // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
         let follows_rows = rows > 0;
-        // Cubes that start on a full GPU crowd onto the first multiprocessors to fall free.
-        let sweeps_early = follows_rows && rows * self.rows.team <= ROOMY_UNITS;
+        let sweeps_early = follows_rows && self.knobs.sweeps_early;
         let mut of_rows = self.rows.launch(rows, kernels::ROW_REDUCTIONS)?;
         if sweeps_early {
             // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
@@ -141,7 +192,7 @@ struct Layout {
 impl Layout {
     fn new(problem: &Problem, recipe: &Recipe) -> Result<Self> {
         let (batch, chunks, float) = (problem.batch, recipe.sizes.chunks as usize, problem.dtype.math().size());
-        let (wide, positions) = (2 * float, recipe.labels + batch);
+        let (wide, positions) = (2 * float, label_room(problem) + batch);
         let columns = if recipe.sizes.by_class != 0 { batch * problem.classes } else { positions };
         let mut regions = Regions::default();
         Ok(Self {
@@ -158,7 +209,7 @@ impl Layout {
             ])?,
             offsets: regions.add(&[batch, size_of::<f64>()])?,
             emissions: regions.add(&[chunks, CHUNK, columns, wide])?,
-            seams: regions.add(&[chunks, CHUNK, 2, recipe.labels / PLANE as usize, wide])?,
+            seams: regions.add(&[chunks, CHUNK, 2, label_room(problem) / PLANE as usize, wide])?,
             forward_size: regions.size(),
             checkpoints: regions.add(&[chunks + 1, 2, positions, 2, wide])?,
             first_positions: regions.add(&[positions, size_of::<u32>()])?,
@@ -194,28 +245,27 @@ pub struct CudaPlan {
     launches: [[Launch; 4]; 2],
 }
 
-impl Engine for CudaPlan {
-    fn workspace_size(&self, gradient: bool) -> usize {
+impl CudaPlan {
+    pub fn workspace_size(&self, gradient: bool) -> usize {
         if gradient { self.layout.size } else { self.layout.forward_size }
     }
 
-    fn variant(&self) -> String {
-        let Recipe { rows, sizes, sums, .. } = &self.recipe;
-        let columns = if sizes.by_class != 0 { "class" } else { "position" };
-        let sums = if *sums == Space::Shared { "shared" } else { "global" };
-        format!("{rows}.by-{columns}.{sums}-sums")
+    pub fn variant(&self) -> String {
+        let Recipe { rows, knobs, sums, .. } = &self.recipe;
+        format!("{rows}.{knobs}.{}-sums", if *sums == Space::Shared { "shared" } else { "global" })
     }
-}
 
-impl CudaEngine<Problem> for CudaPlan {
-    fn new(problem: &Problem, gpu: &Gpu, _limit: usize) -> Result<Self> {
-        let recipe = Recipe::new(problem);
+    pub fn new(problem: &Problem, gpu: &Gpu, knobs: Knobs) -> Result<Self> {
+        let recipe = Recipe::new(problem, knobs);
         let layout = Layout::new(problem, &recipe)?;
         let launches = [recipe.launches(false)?, recipe.launches(true)?];
         Ok(Self { functions: gpu.load(recipe.kernels())?, recipe, layout, launches })
     }
 
-    unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
+    /// # Safety
+    ///
+    /// As for any engine's run.
+    pub unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
         let mut labels = run.labels;
         let targets_shape = match problem.targets {
             Targets::Padded { width } => [problem.batch, width],
@@ -256,14 +306,16 @@ mod tests {
     use crate::cuda::compile;
     use std::collections::HashSet;
 
-    fn problem(dtype: DType, [frames, batch, classes, width]: [usize; 4]) -> Problem {
-        Problem { dtype, frames, batch, classes, targets: Targets::Padded { width }, options: Options::default() }
+    fn recipe(dtype: DType, [frames, batch, classes, width]: [usize; 4]) -> Recipe {
+        let problem =
+            Problem { dtype, frames, batch, classes, targets: Targets::Padded { width }, options: Options::default() };
+        Recipe::new(&problem, Knobs::by_rule(&problem))
     }
 
     #[test]
     fn changing_batch_shapes_share_their_kernels() {
         let shapes = (0..1000).map(|n| [1 + n * 37 % 4000, 1 + n * 13 % 256, 5000, n * 7 % 1200]);
-        let kernels: HashSet<_> = shapes.flat_map(|shape| Recipe::new(&problem(DType::F32, shape)).kernels()).collect();
+        let kernels: HashSet<_> = shapes.flat_map(|shape| recipe(DType::F32, shape).kernels()).collect();
         assert_eq!(kernels.len(), 5);
     }
 
@@ -273,7 +325,7 @@ mod tests {
         let mut kernels = HashSet::new();
         for &dtype in DType::FLOATS {
             for classes in (0..=20).map(|power| 1 << power) {
-                kernels.extend(Recipe::new(&problem(dtype, [5000, 1, classes, 5000])).kernels());
+                kernels.extend(recipe(dtype, [5000, 1, classes, 5000]).kernels());
             }
         }
         // Starts, two sweeps, and for each type four kinds of rows and two of posteriors.

@@ -36,9 +36,13 @@
 //! # Ok::<(), losshead::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+mod backends;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod cudnn;
 #[cfg(feature = "cuda")]
 mod kernels;
 mod labels;

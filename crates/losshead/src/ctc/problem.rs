@@ -131,7 +131,7 @@ impl Definition for Problem {
     type Labels = Labels;
     type Cpu = super::cpu::CpuPlan;
     #[cfg(feature = "cuda")]
-    type Cuda = super::cuda::CudaPlan;
+    type Cuda = super::backends::GpuPlan;
 
     fn check(&self) -> Result {
         self.dtype.check("input", DType::FLOATS)?;

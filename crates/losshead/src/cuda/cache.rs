@@ -9,7 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Where compiled kernels are kept: `$LOSSHEAD_CACHE_DIR`, or `losshead` in the user's cache folder.
+/// Where compiled kernels and the autotuner's winners are kept: `$LOSSHEAD_CACHE_DIR`, or `losshead` in the user's cache folder.
 pub fn kernel_cache_dir() -> Option<PathBuf> {
     match env::var_os("LOSSHEAD_CACHE_DIR") {
         Some(folder) if !folder.is_empty() => Some(folder.into()),
@@ -27,7 +27,7 @@ pub fn get_or_build(folder: Option<&Path>, key: &str, build: impl FnOnce() -> Re
     }
     let cubin = build()?;
     // A folder that cannot be written only means that the next process compiles too.
-    let _ = write(folder, &path, key, &cubin);
+    let _ = write(&path, key, &cubin);
     Ok(cubin)
 }
 
@@ -38,13 +38,17 @@ fn read(path: &Path, key: &str) -> Option<Vec<u8>> {
     (u32::from_le_bytes(*checksum) == crc32fast::hash(body)).then(|| cubin.to_vec())
 }
 
-/// The entry appears by a rename, so a racing reader sees all of it or none.
-fn write(folder: &Path, path: &Path, key: &str, cubin: &[u8]) -> io::Result<()> {
+fn write(path: &Path, key: &str, cubin: &[u8]) -> io::Result<()> {
     let body = [key.as_bytes(), b"\0", cubin].concat();
+    write_whole(path, &[&crc32fast::hash(&body).to_le_bytes(), &body[..]].concat())
+}
+
+/// The file appears by a rename, so a racing reader sees all of it or none.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&crc32fast::hash(&body).to_le_bytes())?;
-    file.write_all(&body)?;
+    file.write_all(bytes)?;
     file.persist(path)?;
     Ok(())
 }
@@ -98,13 +102,13 @@ mod tests {
     fn racing_writers_never_show_a_partial_entry() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("entry");
-        write(folder.path(), &path, "key", &[0; 1 << 16]).unwrap();
+        write(&path, "key", &[0; 1 << 16]).unwrap();
         std::thread::scope(|scope| {
             for byte in 0..4 {
-                let (folder, path) = (folder.path(), &path);
+                let path = &path;
                 scope.spawn(move || {
                     for _ in 0..50 {
-                        write(folder, path, "key", &[byte; 1 << 16]).unwrap();
+                        write(path, "key", &[byte; 1 << 16]).unwrap();
                         assert_eq!(read(path, "key").unwrap().len(), 1 << 16);
                     }
                 });

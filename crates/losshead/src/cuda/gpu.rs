@@ -63,6 +63,7 @@ pub struct Function<K> {
 /// One GPU's primary context, retained for the life of the process.
 pub struct Gpu {
     pub ordinal: usize,
+    pub name: String,
     pub architecture: u32,
     /// The most shared memory that a block can have, in bytes.
     pub shared_limit: usize,
@@ -75,6 +76,7 @@ pub struct Gpu {
     compiling: Mutex<()>,
     pool: Mutex<Option<Handle>>,
     pub(super) cublaslt: Mutex<Option<Handle>>,
+    pub(super) cudnn: Mutex<Option<Handle>>,
 }
 
 impl std::fmt::Debug for Gpu {
@@ -120,6 +122,7 @@ impl Gpu {
         }
         Ok(Self {
             ordinal,
+            name,
             architecture,
             shared_limit: shared_limit as usize,
             driver,
@@ -130,6 +133,7 @@ impl Gpu {
             compiling: Mutex::default(),
             pool: Mutex::default(),
             cublaslt: Mutex::default(),
+            cudnn: Mutex::default(),
         })
     }
 

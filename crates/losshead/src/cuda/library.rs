@@ -93,7 +93,7 @@ fn folders() -> Vec<PathBuf> {
 
 /// Opens the first of `names` that is, in this order: already in the process, on the system's
 /// library path, in a CUDA toolkit, or in a Python environment.
-fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
+pub fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
     let on_disk =
         std::iter::once_with(folders).flatten().flat_map(|folder| names.iter().map(move |name| folder.join(name)));
     let by_name = names.iter().filter(|name| is_loaded(name)).chain(names).map(PathBuf::from);

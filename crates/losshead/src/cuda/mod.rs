@@ -3,6 +3,7 @@
 mod cache;
 pub(crate) mod compile;
 pub(crate) mod cublaslt;
+pub(crate) mod cudnn;
 mod driver;
 mod gpu;
 #[cfg(feature = "cudarc")]
@@ -13,13 +14,16 @@ pub(crate) mod nvrtc;
 mod queue;
 mod staging;
 mod status;
+mod track;
 
 pub use cache::kernel_cache_dir;
 pub use gpu::{GpuInfo, gpus};
 pub use library::LibraryInfo;
 
+pub(crate) use cache::write_whole;
 pub(crate) use gpu::{FP8_ARCHITECTURE, Function, Gpu, lock};
 pub(crate) use queue::{Launch, Queue};
+pub(crate) use track::{Graph, Track};
 
 use crate::Result;
 
@@ -36,4 +40,9 @@ pub fn nvrtc_info() -> Result<LibraryInfo> {
 /// Loads cuBLASLt, which only products need.
 pub fn cublaslt_info() -> Result<LibraryInfo> {
     Ok(cublaslt::cublaslt()?.info.clone())
+}
+
+/// Loads cuDNN, which only its own CTC back end needs.
+pub fn cudnn_info() -> Result<LibraryInfo> {
+    Ok(cudnn::cudnn()?.info.clone())
 }

@@ -75,24 +75,39 @@ impl Queue {
         self.record.status
     }
 
-    pub fn check(&self) -> Result {
+    pub fn wait(&self) -> Result {
         // SAFETY: the stream is valid.
-        self.gpu.enter(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.stream)) })?;
-        self.record.take()
+        self.gpu.enter(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.stream)) })
+    }
+
+    pub fn check(&self) -> Result {
+        self.wait().and_then(|()| self.record.take())
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is valid.
+        self.gpu.enter(|| unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.stream, &mut status)) })?;
+        Ok(status != 0)
+    }
+
+    /// In stream order. The context must be current.
+    pub(super) fn allocate(&self, bytes: usize) -> Result<usize> {
+        let (driver, pool, mut address) = (self.gpu.driver, self.gpu.pool()?, 0);
+        // SAFETY: the stream is valid, and the pointer is to a live integer.
+        match unsafe { (driver.api.cuMemAllocFromPoolAsync)(&mut address, bytes, pool, self.stream) } {
+            OUT_OF_MEMORY => Err(Error::OutOfMemory { device: Device::Cuda(self.gpu.ordinal), bytes }),
+            status => driver.check("cuMemAllocFromPoolAsync", status).map(|()| address),
+        }
     }
 
     pub fn with_workspace(&self, bytes: usize, run: impl FnOnce(ViewMut) -> Result) -> Result {
-        let (driver, device) = (self.gpu.driver, Device::Cuda(self.gpu.ordinal));
         self.gpu.enter(|| {
-            let (pool, mut address) = (self.gpu.pool()?, 0);
+            let address = self.allocate(bytes)?;
             // SAFETY: the memory is ours from its allocation to its release, both in stream order.
             unsafe {
-                match (driver.api.cuMemAllocFromPoolAsync)(&mut address, bytes, pool, self.stream) {
-                    OUT_OF_MEMORY => return Err(Error::OutOfMemory { device, bytes }),
-                    status => driver.check("cuMemAllocFromPoolAsync", status)?,
-                }
-                let result = run(ViewMut::from_raw(device, DType::U8, address, bytes));
-                result.and(call!(driver, cuMemFreeAsync(address, self.stream)))
+                let result = run(ViewMut::from_raw(Device::Cuda(self.gpu.ordinal), DType::U8, address, bytes));
+                result.and(call!(self.gpu.driver, cuMemFreeAsync(address, self.stream)))
             }
         })
     }
@@ -150,10 +165,7 @@ impl Queue {
     ) -> Result {
         let on_host = || tensors.iter().filter(|(_, tensor, shape)| tensor.on_host && !shape.contains(&0));
         let Some((name, ..)) = on_host().next() else { return Ok(()) };
-        let mut capturing = 0;
-        // SAFETY: the stream is valid.
-        unsafe { call!(self.gpu.driver, cuStreamIsCapturing(self.stream, &mut capturing)) }?;
-        if capturing != 0 {
+        if self.is_capturing()? {
             return Err(Error::invalid(name, "host memory", "device memory while a graph is being captured"));
         }
         let fill = |staged: &mut [MaybeUninit<i64>]| {

@@ -31,6 +31,8 @@ mod operands;
 mod plan;
 mod problem;
 mod product;
+#[cfg(feature = "cuda")]
+mod tuning;
 
 pub use operands::Operands;
 pub use plan::Plan;
@@ -44,17 +46,19 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 /// How many GPU plans [`multiply`] keeps. Each takes about two kilobytes of host memory for each part of its D.
 pub const CACHED_PLANS: usize = 8192;
 
-/// Computes D, with a plan and a workspace of its own.
+/// Computes D, with a plan and a workspace of its own. With a `tuned` preference, the first call at
+/// a new size may hold a race.
 pub fn multiply(operands: &mut Operands, preference: Preference, stream: &Stream) -> Result {
     let call = operands.bind(stream)?;
-    let plan = shared_plan(call.problem, stream.device(), preference)?;
+    let plan = shared_plan(call.problem, preference, stream)?;
     stream.with_workspace(plan.workspace_size(), |workspace| plan.run_bound(&call, workspace, stream))
 }
 
-fn shared_plan(problem: Problem, device: Device, preference: Preference) -> Result<Arc<Plan>> {
+fn shared_plan(problem: Problem, preference: Preference, stream: &Stream) -> Result<Arc<Plan>> {
     type Plans = LruCache<(Problem, Device, Preference), Arc<Plan>>;
     static PLANS: LazyLock<Mutex<Plans>> =
         LazyLock::new(|| Mutex::new(LruCache::new(const { NonZero::new(CACHED_PLANS).unwrap() })));
+    let device = stream.device();
     // A CPU plan costs less than a lookup, and is made for the current pool.
     if device == Device::Cpu {
         return Plan::new(problem, device, preference).map(Arc::new);
@@ -62,6 +66,15 @@ fn shared_plan(problem: Problem, device: Device, preference: Preference) -> Resu
     let (key, plans) = ((problem, device, preference), || PLANS.lock().unwrap_or_else(PoisonError::into_inner));
     if let Some(plan) = plans().get(&key) {
         return Ok(plan.clone());
+    }
+    #[cfg(feature = "cuda")]
+    if let (true, crate::device::Queue::Cuda(queue)) = (preference.tuned, &stream.0) {
+        let plan = Arc::new(crate::tune::plan(problem, preference, stream)?);
+        // Under capture there was no race, and a later call should hold one.
+        if !queue.is_capturing()? {
+            plans().put(key, plan.clone());
+        }
+        return Ok(plan);
     }
     let plan = Arc::new(Plan::new(problem, device, preference)?);
     plans().put(key, plan.clone());

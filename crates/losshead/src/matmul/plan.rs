@@ -5,7 +5,7 @@ use super::cpu::CpuPlan;
 use super::cuda::CudaPlan;
 use super::operands::{Call, Operands};
 use super::problem::Problem;
-use super::product::{Product, Role};
+use super::product::{Product, Role, Values};
 use crate::device::Queue;
 use crate::target::Target;
 use crate::{Backend, Device, Error, Operation, PrecisionGuarantee, Preference, Result, Sku, Stream, ViewMut};
@@ -40,8 +40,19 @@ enum Engine {
 }
 
 impl Plan {
-    /// Checks the problem, and on a GPU makes cuBLASLt's descriptors and takes its first choice of algorithm.
+    /// Checks the problem, and on a GPU makes cuBLASLt's descriptors and takes its first choice of
+    /// algorithm, or the autotuner's.
     pub fn new(problem: Problem, device: Device, preference: Preference) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if preference.tuned {
+            return crate::tune::stored_plan(problem, device, preference);
+        }
+        Self::by_rule(problem, device, preference)
+    }
+
+    pub(super) fn by_rule(problem: Problem, device: Device, preference: Preference) -> Result<Self> {
+        preference
+            .admit_backend(Operation::Matmul, if device == Device::Cpu { Backend::Gemm } else { Backend::CublasLt })?;
         let (problem, target) = (problem.checked()?, Target::new(device, preference)?);
         let product = Product::of(&problem);
         let engine = match target {
@@ -123,9 +134,17 @@ impl Plan {
 
     pub(super) fn run_bound(&self, call: &Call, workspace: ViewMut, stream: &Stream) -> Result {
         self.problem.admit(&call.problem)?;
-        let (workspace, mut values) = (workspace.bind_workspace(self.workspace_size(), stream)?, call.values);
-        values.addresses[Role::Workspace as usize] = workspace.tensor.address;
         // SAFETY: the tensors were bound to this problem and device, and their guards outlive the call.
+        unsafe { self.run_at(call.values, workspace, stream) }
+    }
+
+    /// # Safety
+    ///
+    /// The addresses must be those of tensors that fit the problem, on the plan's and the stream's device.
+    pub(super) unsafe fn run_at(&self, mut values: Values, workspace: ViewMut, stream: &Stream) -> Result {
+        let workspace = workspace.bind_workspace(self.workspace_size(), stream)?;
+        values.addresses[Role::Workspace as usize] = workspace.tensor.address;
+        // SAFETY: the caller's duty is the same.
         unsafe {
             match (&self.engine, &stream.0) {
                 (Engine::Cpu(engine), Queue::Cpu) => engine.run(&values),

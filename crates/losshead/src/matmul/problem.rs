@@ -148,8 +148,8 @@ impl Problem {
         }
     }
 
-    /// Each operand that has a [`Storage`], with its name and shape.
-    fn storages(&mut self) -> [(&'static str, Option<&mut Storage>, [usize; 3]); 9] {
+    /// Each operand that has a [`Storage`], with its name and shape, in the order of their roles.
+    pub(super) fn storages(&mut self) -> [(&'static str, Option<&mut Storage>, [usize; 3]); 9] {
         fn scales(scale: &mut Option<(Scaling, Storage)>, factor: [usize; 3]) -> (Option<&mut Storage>, [usize; 3]) {
             scale.as_mut().map_or((None, factor), |(scaling, storage)| (Some(storage), scaling.shape(factor)))
         }

@@ -1,17 +1,21 @@
 //! Chooses the CUDA kernels, lays out their workspace and launches them.
 
 use super::kernels::{Job, MarginKernel, Parts, REDUCTIONS, REPORT_BYTES, Tables};
-use super::{Problem, Run};
+use super::{Batch, Problem, Run};
 use crate::cuda::kernel::ptx::Space;
 use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
 use crate::cuda::kernel::total::{Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::{CudaEngine, Definition, Engine};
+use crate::tune::{Rehearsal, bucket};
 use crate::workspace::{Region, Regions};
-use crate::{Reduction, Result};
+use crate::{Preference, Reduction, Result, View};
+use rand::prelude::*;
 
 /// Units that fill a large GPU.
 const FULL_GPU: usize = 128 << 10;
+/// What the tuner tries in place of that.
+const FILLS: [usize; 6] = [16 << 10, 32 << 10, 64 << 10, 256 << 10, 512 << 10, 2048 << 10];
 /// Labels that a unit's share of shared memory holds in f32, and still leaves the loads some cache.
 const UNIT_LABELS: usize = 12;
 /// The workspace for crowded rows, unless four bytes for each score are more.
@@ -33,12 +37,12 @@ struct Tier {
 
 impl Tier {
     /// Every row, with its tables in shared memory.
-    fn first(problem: &Problem, shared_limit: usize) -> Result<Self> {
+    fn first(problem: &Problem, shared_limit: usize, fill: usize) -> Result<Self> {
         let &Problem { dtype, classes, width, .. } = problem;
         let unit_labels = UNIT_LABELS * size_of::<f32>() / dtype.math().size();
         // Each unit pays for the row's labels whatever its share of the classes, so a team is only
         // as large as it takes to fill the GPU and to hold an eighth of the classes.
-        let share_of_gpu = FULL_GPU / problem.rows.max(1);
+        let share_of_gpu = fill / problem.rows.max(1);
         let rows = RowPlan::streaming(dtype, classes, share_of_gpu.max(width.min(classes / 8) / unit_labels));
         let parts =
             if share_of_gpu > MAX_CUBE { (2 * share_of_gpu / MAX_CUBE).min(rows.rounds() / 2).max(1) } else { 1 };
@@ -70,8 +74,8 @@ impl Tier {
         Ok(Self { kernel: MarginKernel { rows: rows.variant, space: Space::Global }, rows, tables, parts: 1, launch })
     }
 
-    fn all(problem: &Problem, shared_limit: usize) -> Result<(Self, Option<Self>)> {
-        let shared = Self::first(problem, shared_limit)?;
+    fn all(problem: &Problem, shared_limit: usize, fill: usize) -> Result<(Self, Option<Self>)> {
+        let shared = Self::first(problem, shared_limit, fill)?;
         let may_overflow = problem.width > shared.tables.capacity as usize;
         Ok((shared, may_overflow.then(|| Self::crowded(problem)).transpose()?))
     }
@@ -102,8 +106,10 @@ impl Engine for CudaPlan {
 }
 
 impl CudaEngine<Problem> for CudaPlan {
-    fn new(problem: &Problem, gpu: &Gpu, limit: usize) -> Result<Self> {
-        let (shared, mut crowded) = Tier::all(problem, gpu.shared_limit)?;
+    fn new(problem: &Problem, gpu: &Gpu, preference: Preference, candidate: Option<&str>) -> Result<Self> {
+        let named = FILLS.into_iter().find(|&fill| candidate.is_some_and(|name| name == fill_name(fill)));
+        let (fill, limit) = (named.unwrap_or(FULL_GPU), preference.workspace_room());
+        let (shared, mut crowded) = Tier::all(problem, gpu.shared_limit, fill)?;
         let mut regions = Regions::default();
         let parted_rows = if shared.parts > 1 { problem.rows } else { 0 };
         let counters = regions.add(&[parted_rows, shared.tables.capacity as usize + 1, size_of::<u32>()])?;
@@ -164,6 +170,36 @@ impl CudaEngine<Problem> for CudaPlan {
     }
 }
 
+fn fill_name(units: usize) -> String {
+    format!("fill-{}k", units >> 10)
+}
+
+impl Rehearsal<Problem> for CudaPlan {
+    fn bucket(problem: &Problem, _preference: Preference) -> String {
+        let [rows, classes, width] = [problem.rows, problem.classes, problem.width].map(bucket);
+        format!("N={rows} C={classes} P={width}")
+    }
+
+    fn candidates(_problem: &Problem) -> Vec<String> {
+        FILLS.map(fill_name).into()
+    }
+
+    /// Narrow targets are full. Those as wide as the classes say nothing of their labels, and get a few.
+    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Vec<i32>> {
+        let &Problem { rows, classes, width, .. } = problem;
+        let count = if width < classes { width } else { classes.div_ceil(16).min(16) };
+        vec![
+            (0..rows * width)
+                .map(|at| if at % width < count { rng.random_range(0..classes as i32) } else { -1 })
+                .collect(),
+        ]
+    }
+
+    fn batch<'a>(problem: &Problem, input: View<'a>, labels: &[View<'a>]) -> Batch<'a> {
+        Batch { input, targets: labels[0].shaped([problem.rows, problem.width]) }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -179,7 +215,7 @@ mod tests {
             move |(dtype, rows)| {
                 shapes().flat_map(move |(classes, width)| {
                     let problem = Problem { dtype, rows, classes, width, reduction: Reduction::Mean };
-                    let (shared, crowded) = Tier::all(&problem, shared_limit).unwrap();
+                    let (shared, crowded) = Tier::all(&problem, shared_limit, FULL_GPU).unwrap();
                     [shared].into_iter().chain(crowded)
                 })
             },

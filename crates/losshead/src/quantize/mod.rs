@@ -98,6 +98,7 @@ impl Plan {
             let expected = "Tensor or Row: for blocks of 128, shape the views as [rows, k / 128, 128]";
             return Err(Error::invalid("scaling", format_args!("{:?}", problem.scaling), expected));
         }
+        preference.admit_backend(Operation::Quantize, Backend::Native)?;
         let target = Target::new(device, preference)?;
         let plan = Self {
             problem,

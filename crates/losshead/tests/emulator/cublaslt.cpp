@@ -1,15 +1,13 @@
 // Stands in for cuBLASLt: plain loops over checked memory, behind the rules of its manual.
 #include <cstdint>
 #include <cstring>
-#include <functional>
 #include <map>
 #include <tuple>
 #include <vector>
 
 #include "floats.h"
+#include "library.h"
 #include "machine.h"
-
-int enqueue_as_kernel(void* stream, std::function<void()> work);
 
 namespace {
 enum { OK = 0, INVALID_VALUE = 7, FAILED = 13, NOT_SUPPORTED = 15 };
@@ -18,6 +16,8 @@ enum { TRANS_A = 3, TRANS_B, EPILOGUE = 7, BIAS, BIAS_STRIDE = 10, A_SCALE = 17,
 enum { BATCH = 5, STRIDE };
 enum { MOST_WORKSPACE = 1, REDUCTIONS = 3, ALIGNMENT = 5 };
 enum { SCALAR = 0, OUTER = 3, VECTOR_128, BLOCK_128 };
+// With this many terms, two more algorithms are on offer, for the tuner to drop.
+enum { FAULTY_TERMS = 1232, WRONG = 1, FAILING };
 enum { RELU = 2, WITH_BIAS = 4, GELU = 32 };
 
 struct Descriptor {
@@ -96,7 +96,7 @@ ATTRIBUTES(cublasLtMatmulDesc)
 ATTRIBUTES(cublasLtMatrixLayout)
 ATTRIBUTES(cublasLtMatmulPreference)
 
-// The favourite claims a split sum and needs a workspace, and the other does not.
+// The favourite claims a split sum and needs a workspace, and the other is faster.
 int cublasLtMatmulAlgoGetHeuristic(void*, D op, D a, D b, D c, D d, D preference, int most, Algorithm* found, int* count) {
   const Descriptor& wish = *preference;
   if (wish[REDUCTIONS] != 2) return FAILED;
@@ -104,6 +104,8 @@ int cublasLtMatmulAlgoGetHeuristic(void*, D op, D a, D b, D c, D d, D preference
   for (size_t bytes : {1000, 0})
     if (bytes <= wish[MOST_WORKSPACE] && *count < most)
       found[(*count)++] = {bytes, {wish[ALIGNMENT], wish[ALIGNMENT + 1], wish[ALIGNMENT + 2], wish[ALIGNMENT + 3]}, {}, bytes};
+  for (size_t id : {WRONG, FAILING})
+    if (a->rows == FAULTY_TERMS && *count < most) found[(*count)++] = {id, {1, 1, 1, 1}};
   return check(*op, a, b, c, d);
 }
 int cublasLtMatmulAlgoConfigGetAttribute(const Algorithm* it, int key, int* value) { return *value = key == 0 ? it->id : key == 2 && it->workspace ? 2 : 0, OK; }
@@ -113,11 +115,12 @@ int cublasLtMatmul(void*, D operation, const void* alpha_at, size_t A, D a_at, s
   if (int status = check(*operation, a_at, b_at, c_at, d_at)) return status;
   auto [op, a, b, c, d] = std::tuple(*operation, *a_at, *b_at, *c_at, *d_at);
   auto factor = [&](const void* at) { return operation->type == F64 ? *(const double*)at : *(const float*)at; };
-  double alpha = factor(alpha_at), beta = factor(beta_at);
+  double alpha = algorithm->id == WRONG ? 0 : factor(alpha_at), beta = factor(beta_at);
   const size_t* least = algorithm->alignment;
+  if (algorithm->id == FAILING) return FAILED;
   if (A % least[0] || B % least[1] || C % least[2] || out % least[3] || workspace % 256 || (C == out && c_at != d_at)) return FAILED;
 
-  return enqueue_as_kernel(stream, [=, op = op, a = a, b = b, c = c, d = d] {
+  return enqueue_as_kernel(stream, algorithm->id == WRONG ? 1 : bytes ? 300 : 200, [=, op = op, a = a, b = b, c = c, d = d] {
     for (size_t at = 0; at < bytes; at++) *(char*)machine::global(workspace + at, 1) = -1;
     size_t m = d.rows, n = d.columns, k = op[TRANS_A] ? a.rows : a.columns, epilogue = op[EPILOGUE];
     size_t a_row = op[TRANS_A] ? a.leading : 1, a_term = op[TRANS_A] ? 1 : a.leading, a_scale = op[A_SCALE], a_mode = op[A_MODE];

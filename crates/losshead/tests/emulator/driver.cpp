@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "library.h"
 #include "machine.h"
 
 namespace {
@@ -17,6 +18,8 @@ enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_IMAGE = 200, INVALI
 // The second is a Turing card, which takes other paths through the kernels.
 struct Context { int device, major, minor, shared_limit; } contexts[] = {{0, 9, 0, 227 << 10}, {1, 7, 5, 64 << 10}};
 thread_local std::vector<Context*> stack{nullptr};
+// What events see, in microseconds. It is made up, so that races have the same outcome every time.
+thread_local double clock_time;
 
 using Graph = std::vector<std::function<void()>>;
 struct Stream { Context* context; Graph* capture; };
@@ -40,10 +43,12 @@ int allocate(void** address, size_t bytes, bool on_host) {
 }
 }  // namespace
 
-// Queues a library's work as a kernel of one thread, so that its accesses are checked.
-int enqueue_as_kernel(void* stream, std::function<void()> work) {
+int enqueue_as_kernel(void* stream, double microseconds, std::function<void()> work) {
   auto entry = [](const void* work) { (*(const std::function<void()>*)work)(); };
-  return enqueue((Stream*)stream, [=, context = stack.back()] { machine::run(entry, &work, context->device, 1, 1, 0); });
+  return enqueue((Stream*)stream, [=, context = stack.back()] {
+    clock_time += microseconds;
+    machine::run(entry, &work, context->device, 1, 1, 0);
+  });
 }
 
 // Trailing parameters that make no difference here are left out.
@@ -90,7 +95,10 @@ int cuLaunchKernelEx(const Launch* launch, Module* function, char** parameters) 
     return INVALID_VALUE;
   std::vector<char> arguments(parameters[0], parameters[0] + constant("argument_bytes"));
   auto entry = (void (*)(const void*))dlsym(function->library, "entry");
-  return enqueue(launch->stream, [=] { machine::run(entry, arguments.data(), function->context->device, blocks, threads, shared_bytes); });
+  return enqueue(launch->stream, [=] {
+    clock_time += 1 + blocks + shared_bytes / 1e3;
+    machine::run(entry, arguments.data(), function->context->device, blocks, threads, shared_bytes);
+  });
 }
 
 int cuStreamCreate(Stream** stream) { return *stream = new Stream{stack.back(), nullptr}, OK; }
@@ -98,9 +106,10 @@ int cuStreamDestroy_v2(Stream* stream) { return delete stream, OK; }
 int cuStreamGetCtx(Stream* stream, Context** context) { return *context = context_of(stream), OK; }
 int cuStreamSynchronize(Stream* stream) { return is_captured(stream) ? CAPTURE_UNSUPPORTED : OK; }
 int cuStreamWaitEvent() { return OK; }
-int cuEventCreate(void** event) { return *event = contexts, OK; }
-int cuEventDestroy_v2() { return OK; }
-int cuEventRecord() { return OK; }
+int cuEventCreate(double** event) { return *event = new double, OK; }
+int cuEventDestroy_v2(double* event) { return delete event, OK; }
+int cuEventRecord(double* event) { return *event = clock_time, OK; }
+int cuEventElapsedTime(float* milliseconds, double* start, double* end) { return *milliseconds = (*end - *start) / 1e3, OK; }
 int cuEventQuery() { return OK; }
 int cuEventSynchronize() { return OK; }
 
@@ -130,6 +139,9 @@ int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) 
 }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
   return enqueue(stream, [=] { memcpy(to, from, bytes); });
+}
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+  return cuMemcpyHtoDAsync_v2(to, from, bytes, stream);
 }
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
   return cuMemcpyHtoDAsync_v2(to, from, bytes, stream);

@@ -1,10 +1,11 @@
 //! The real CUDA plans, host logic included, on an emulated driver.
 //!
-//! The C++ beside this file is built into stand-ins for `libcuda`, `libnvrtc` and `libcublasLt`. Once they are
+//! The C++ beside this file is built into stand-ins for the driver, NVRTC, cuBLASLt and cuDNN. Once they are
 //! in the process, the library and cudarc find them by name, so neither needs a hook.
 
 #[path = "../suite/mod.rs"]
 mod suite;
+mod tuning;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -22,15 +23,20 @@ fn install() {
         .hash(&mut hasher);
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{:x}", hasher.finish()));
     std::fs::create_dir_all(&cache).unwrap();
+    // Winners from an earlier run would spare this one its races.
+    let _ = std::fs::remove_file(cache.join("tuning-1.json"));
     // SAFETY: every other test thread waits for this function before it does anything.
     unsafe { std::env::set_var("LOSSHEAD_CACHE_DIR", &cache) };
 
     let built = tempfile::tempdir_in(&cache).unwrap();
     let driver = built.path().join("libcuda.so.1");
+    let forward = vec!["-Wl,--no-as-needed", driver.to_str().unwrap()];
     let libraries = [
-        ("libcuda.so.1", vec!["driver.cpp", "machine.cpp", "cublaslt.cpp"]),
-        ("libcuda.so", vec!["-Wl,--no-as-needed", driver.to_str().unwrap()]),
-        ("libcublasLt.so.13", vec!["-Wl,--no-as-needed", driver.to_str().unwrap()]),
+        ("libcuda.so.1", vec!["driver.cpp", "machine.cpp", "cublaslt.cpp", "cudnn.cpp"]),
+        ("libcuda.so", forward.clone()),
+        ("libcublasLt.so.13", forward.clone()),
+        ("libcudnn.so.9", forward.clone()),
+        ("libcudnn_adv.so.9", forward),
         ("libnvrtc.so.13", vec!["nvrtc.cpp"]),
     ];
     for (name, inputs) in libraries {

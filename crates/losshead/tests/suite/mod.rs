@@ -10,6 +10,7 @@ pub mod ctc;
 pub mod margin;
 pub mod matmul;
 mod rig;
+pub mod tune;
 
 pub use allocations::allocations_in;
 pub use buffer::{Buffer, Order};
@@ -148,6 +149,18 @@ macro_rules! on_cuda {
                 host_labels_are_refused_under_capture,
                 cudarc_buffers_work_and_host_inputs_do_not,
                 a_workspace_too_large_for_the_gpu_is_an_error,
+            }
+            ctc::cudnn::{
+                cudnn_gives_what_our_kernels_do,
+                cudnn_has_a_result_for_every_degenerate_batch,
+                cudnn_takes_long_targets_only_without_determinism,
+                cudnn_names_what_it_cannot_do,
+            }
+            tune::races::{
+                tuning_ctc_checks_every_variant_and_never_picks_cudnn_unasked,
+                tuning_margin_checks_every_variant,
+                tuning_matmul_checks_every_algorithm,
+                tuning_waits_until_a_capture_has_ended,
             }
             margin::known::{margin_spares_the_other_rows_of_a_bad_one_in_a_graph}
             margin::random::{margin_keeps_to_a_workspace_limit_with_the_same_bits}

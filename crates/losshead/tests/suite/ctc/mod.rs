@@ -2,6 +2,7 @@
 
 mod case;
 pub mod cuda;
+pub mod cudnn;
 pub mod errors;
 pub mod known;
 pub mod large;

@@ -1,0 +1,115 @@
+//! Which back end a GPU plan takes, and what the tuner may try in its place.
+
+use super::cuda::{CudaPlan, Knobs};
+use super::cudnn::CudnnPlan;
+use super::{Batch, Problem, Run, Targets};
+use crate::cuda::{Gpu, Queue, cudnn_info};
+use crate::loss::{CudaEngine, Engine};
+use crate::tune::{Rehearsal, bucket};
+use crate::{Backend, Operation, Precision, PrecisionGuarantee, Preference, Result, View};
+use rand::prelude::*;
+
+/// The deterministic algorithm, and the other.
+const CUDNN: [&str; 2] = ["cudnn", "cudnn-nondeterministic"];
+
+#[derive(Clone, Debug)]
+pub enum GpuPlan {
+    Native(CudaPlan),
+    /// Unless it was pinned, our kernels take the runs that it cannot.
+    Cudnn(Box<CudnnPlan>, Option<CudaPlan>),
+}
+
+impl Engine for GpuPlan {
+    fn workspace_size(&self, gradient: bool) -> usize {
+        match self {
+            Self::Native(plan) => plan.workspace_size(gradient),
+            Self::Cudnn(plan, spare) => {
+                plan.workspace_size(gradient).max(spare.as_ref().map_or(0, |spare| spare.workspace_size(gradient)))
+            }
+        }
+    }
+
+    fn variant(&self) -> String {
+        match self {
+            Self::Native(plan) => plan.variant(),
+            Self::Cudnn(plan, _) => if plan.deterministic { "deterministic" } else { "nondeterministic" }.into(),
+        }
+    }
+
+    fn backend(&self) -> Backend {
+        if matches!(self, Self::Native(_)) { Backend::Native } else { Backend::Cudnn }
+    }
+
+    fn guarantee(&self, usual: PrecisionGuarantee) -> PrecisionGuarantee {
+        let Self::Cudnn(plan, _) = self else { return usual };
+        let (deterministic, bit_stable) = (plan.deterministic, plan.deterministic);
+        PrecisionGuarantee { precision: Precision::Reduced, deterministic, bit_stable, ..usual }
+    }
+}
+
+impl CudaEngine<Problem> for GpuPlan {
+    fn new(problem: &Problem, gpu: &Gpu, preference: Preference, candidate: Option<&str>) -> Result<Self> {
+        let is_pinned = preference.backend == Some(Backend::Cudnn);
+        match candidate.or(is_pinned.then_some(CUDNN[usize::from(!preference.deterministic)])) {
+            Some(name) if CUDNN.contains(&name) => {
+                preference.admit_backend(Operation::Ctc, Backend::Cudnn)?;
+                let plan = CudnnPlan::new(problem, gpu, preference, name == CUDNN[0])?;
+                let spare = (!is_pinned).then(|| CudaPlan::new(problem, gpu, Knobs::by_rule(problem)));
+                Ok(Self::Cudnn(Box::new(plan), spare.transpose()?))
+            }
+            name => {
+                let named = Knobs::all(problem).find(|knobs| name.is_some_and(|name| knobs.to_string() == name));
+                CudaPlan::new(problem, gpu, named.unwrap_or_else(|| Knobs::by_rule(problem))).map(Self::Native)
+            }
+        }
+    }
+
+    unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match self {
+                Self::Native(plan) => plan.run(problem, run, queue),
+                Self::Cudnn(plan, spare) => match (CudnnPlan::admit(problem, run, queue), spare) {
+                    (Ok(strides), _) => plan.run(problem, run, strides, queue),
+                    (Err(_), Some(spare)) => spare.run(problem, run, queue),
+                    (Err(refusal), None) => Err(refusal),
+                },
+            }
+        }
+    }
+}
+
+impl Rehearsal<Problem> for GpuPlan {
+    fn bucket(problem: &Problem, preference: Preference) -> String {
+        let [frames, batch, classes, labels] =
+            [problem.frames, problem.batch, problem.classes, problem.lattice_labels()].map(bucket);
+        let cudnn = (preference.precision == Precision::Reduced).then(|| Some(cudnn_info().ok()?.version)).flatten();
+        let cudnn = cudnn.map_or(String::new(), |(major, minor)| format!(" cudnn {major}.{minor}"));
+        format!("T={frames} B={batch} C={classes} L={labels} {:?}{cudnn}", problem.options.input_kind)
+    }
+
+    fn candidates(problem: &Problem) -> Vec<String> {
+        Knobs::all(problem).map(|knobs| knobs.to_string()).chain(CUDNN.map(String::from)).collect()
+    }
+
+    /// Every sample has all the frames, and as many labels as the problem allows.
+    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Vec<i32>> {
+        let lengths: Vec<_> = match problem.targets {
+            Targets::Padded { .. } => vec![problem.lattice_labels(); problem.batch],
+            Targets::Concatenated { total, .. } => {
+                (0..problem.batch).map(|sample| (total + sample) / problem.batch).collect()
+            }
+        };
+        let label = |_| (problem.options.blank + rng.random_range(1..problem.classes.max(2))) % problem.classes;
+        let all = [(0..problem.stored_labels()).map(label).collect(), vec![problem.frames; problem.batch], lengths];
+        all.into_iter().map(|integers| integers.into_iter().map(|integer| integer as i32).collect()).collect()
+    }
+
+    fn batch<'a>(problem: &Problem, input: View<'a>, labels: &[View<'a>]) -> Batch<'a> {
+        let targets = match problem.targets {
+            Targets::Padded { width } => labels[0].shaped([problem.batch, width]),
+            Targets::Concatenated { .. } => labels[0],
+        };
+        Batch { input, targets, input_lengths: labels[1], target_lengths: labels[2] }
+    }
+}

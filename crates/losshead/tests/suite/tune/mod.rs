@@ -1,0 +1,3 @@
+//! The autotuner.
+
+pub mod races;
