@@ -43,7 +43,7 @@ enum Operation {
     Margin {
         #[arg(required = true, value_name = "ROWS,CLASSES,LABELS")]
         shapes: Vec<margin::Shape>,
-        /// Targets are as wide as their labels, not as the classes
+        /// Targets are as wide as their labels, not as the classes; without it they get up to 16 labels
         #[arg(long)]
         narrow: bool,
     },

@@ -64,6 +64,17 @@ impl DType {
         })
     }
 
+    /// For a float, the least number that has all its digits.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn least_normal(self) -> f64 {
+        match self {
+            Self::F8E4M3 => 0.5f64.powi(6),
+            Self::F8E5M2 | Self::F16 => 0.5f64.powi(14),
+            Self::Bf16 | Self::F32 => f32::MIN_POSITIVE.into(),
+            _ => f64::MIN_POSITIVE,
+        }
+    }
+
     pub(crate) const fn is_fp8(self) -> bool {
         matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }

@@ -203,7 +203,7 @@ pub struct PrecisionGuarantee {
     /// One plan gives the same bits on every run.
     pub deterministic: bool,
     /// So does every plan for this problem with this [`Sku`], in any process and with any number
-    /// of CPU threads, given views of the same strides and alignment. Another's back end also
+    /// of CPU threads, given views of the same strides, alignment and device. Another's back end also
     /// needs the same model of processor and version of its library.
     pub bit_stable: bool,
 }

@@ -57,7 +57,7 @@ impl Shape {
     }
 }
 
-/// cuDNN's wall time, if it is there and takes the problem. With a sum for
+/// cuDNN's wall time on one time-major buffer, if it is there and takes the problem. With a sum for
 /// the reduction, our kernels after it find only padding to clear.
 fn cudnn_time(
     mut problem: Problem,
@@ -131,8 +131,10 @@ impl Benchmark for Shape {
             };
             plan.fused(&tensors, None, loss, gradient.strided(sizes, strides), workspace, stream)
         })?;
-        let [first, second] =
-            [true, false].map(|deterministic| cudnn_time(problem, deterministic, &integers, processor));
-        Ok(Row { cudnn: first?.into_iter().chain(second?).reduce(f64::min), ..row })
+        let peer = |deterministic| {
+            let time = cudnn_time(problem, deterministic, &integers, processor);
+            time.inspect_err(|error| eprintln!("note: cuDNN was not timed: {error:#}")).ok().flatten()
+        };
+        Ok(Row { cudnn: [true, false].into_iter().filter_map(peer).reduce(f64::min), ..row })
     }
 }

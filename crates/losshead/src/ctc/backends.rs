@@ -1,11 +1,11 @@
 //! Which back end a GPU plan takes, and what the tuner may try in its place.
 
-use super::cuda::{CudaPlan, Knobs};
+use super::cuda::{CudaPlan, Knobs, label_room};
 use super::cudnn::CudnnPlan;
 use super::{Batch, Problem, Run, Targets};
 use crate::cuda::{Gpu, Queue, cudnn_info};
 use crate::loss::{CudaEngine, Engine};
-use crate::tune::{Rehearsal, bucket};
+use crate::tune::{Rehearsal, Stock, bucket};
 use crate::{Backend, Operation, Precision, PrecisionGuarantee, Preference, Result, View};
 use rand::prelude::*;
 
@@ -85,24 +85,32 @@ impl Rehearsal<Problem> for GpuPlan {
             [problem.frames, problem.batch, problem.classes, problem.lattice_labels()].map(bucket);
         let cudnn = (preference.precision == Precision::Reduced).then(|| Some(cudnn_info().ok()?.version)).flatten();
         let cudnn = cudnn.map_or(String::new(), |(major, minor)| format!(" cudnn {major}.{minor}"));
-        format!("T={frames} B={batch} C={classes} L={labels} {:?}{cudnn}", problem.options.input_kind)
+        format!(
+            "T={frames} B={batch} C={classes} L={labels} total={} {:?}{cudnn}",
+            bucket(label_room(problem)),
+            problem.options.input_kind
+        )
     }
 
     fn candidates(problem: &Problem) -> Vec<String> {
         Knobs::all(problem).map(|knobs| knobs.to_string()).chain(CUDNN.map(String::from)).collect()
     }
 
-    /// Every sample has all the frames, and as many labels as the problem allows.
-    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Vec<i32>> {
-        let lengths: Vec<_> = match problem.targets {
-            Targets::Padded { .. } => vec![problem.lattice_labels(); problem.batch],
-            Targets::Concatenated { total, .. } => {
-                (0..problem.batch).map(|sample| (total + sample) / problem.batch).collect()
-            }
+    /// Every sample has all the frames, and as many labels as can have a path. No label follows itself.
+    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Stock> {
+        let &Problem { frames, batch, classes, targets, options, .. } = problem;
+        let lengths: Vec<_> = match targets {
+            Targets::Padded { .. } => vec![problem.longest_with_path(); batch],
+            Targets::Concatenated { total, .. } => (0..batch).map(|sample| (total + sample) / batch).collect(),
         };
-        let label = |_| (problem.options.blank + rng.random_range(1..problem.classes.max(2))) % problem.classes;
-        let all = [(0..problem.stored_labels()).map(label).collect(), vec![problem.frames; problem.batch], lengths];
-        all.into_iter().map(|integers| integers.into_iter().map(|integer| integer as i32).collect()).collect()
+        let (kinds, mut last) = (classes.max(2) - 1, 0);
+        let label = |_| {
+            last = (last + rng.random_range(1..kinds.max(2))) % kinds;
+            (options.blank + 1 + last) % classes
+        };
+        let all = [(0..problem.stored_labels()).map(label).collect(), vec![frames; batch], lengths];
+        all.map(|integers| Stock::Integers(integers.iter().map(|&integer| integer as i32).collect(), integers.len()))
+            .into()
     }
 
     fn batch<'a>(problem: &Problem, input: View<'a>, labels: &[View<'a>]) -> Batch<'a> {

@@ -66,7 +66,7 @@ impl fmt::Display for Knobs {
 }
 
 /// Labels that all the lattices together have room for.
-fn label_room(problem: &Problem) -> usize {
+pub fn label_room(problem: &Problem) -> usize {
     match problem.targets {
         Targets::Padded { .. } => problem.batch * problem.lattice_labels(),
         Targets::Concatenated { total, .. } => total,

@@ -116,6 +116,16 @@ impl Problem {
         }
     }
 
+    /// The longest target that can have a path. With one class besides the blank, every label repeats.
+    #[cfg(feature = "cuda")]
+    pub(super) fn longest_with_path(&self) -> usize {
+        match self.classes {
+            1 => 0,
+            2 => self.lattice_labels().min(self.frames.div_ceil(2)),
+            _ => self.lattice_labels(),
+        }
+    }
+
     /// The most labels in one lattice. A target longer than its input has no path, and gets none.
     pub(super) fn lattice_labels(&self) -> usize {
         self.targets.longest().min(self.frames)

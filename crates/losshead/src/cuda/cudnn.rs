@@ -173,7 +173,9 @@ impl<'a> CtcCall<'a> {
                 handle, self.tensor.0, input, labels, lengths, frames, costs, descriptor, gradient, self.algorithm,
                 self.loss.0, workspace, bytes,
             );
-            self.library.check("cudnnCTCLoss", status)
+            // The handle outlives the stream.
+            let released = call!(self.library, cudnnSetStream(handle, Handle::default()));
+            self.library.check("cudnnCTCLoss", status).and(released)
         })
     }
 }

@@ -63,27 +63,15 @@ functions!(Api {
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncSetAttribute(Handle, c_int, c_int);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
-    cuStreamCreate(*mut Handle, c_uint);
-    cuStreamDestroy_v2(Handle);
-    cuStreamBeginCapture_v2(Handle, c_int);
-    cuStreamEndCapture(Handle, *mut Handle);
-    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
-    cuGraphLaunch(Handle, Handle);
-    cuGraphDestroy(Handle);
-    cuGraphExecDestroy(Handle);
     cuStreamGetCtx(Handle, *mut Handle);
     cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamSynchronize(Handle);
     cuEventCreate(*mut Handle, c_uint);
-    cuEventDestroy_v2(Handle);
-    cuEventElapsedTime(*mut f32, Handle, Handle);
     cuEventRecord(Handle, Handle);
     cuEventQuery(Handle);
     cuEventSynchronize(Handle);
     cuMemHostAlloc(*mut usize, usize, c_uint);
     cuMemcpyHtoDAsync_v2(usize, usize, usize, Handle);
-    cuMemcpyDtoDAsync_v2(usize, usize, usize, Handle);
-    cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemPoolCreate(*mut Handle, *const PoolProperties);
     cuMemPoolSetAttribute(Handle, c_int, *mut u64);
@@ -93,6 +81,7 @@ functions!(Api {
 
 pub struct Driver {
     pub api: Api,
+    pub library: &'static libloading::Library,
     pub info: LibraryInfo,
 }
 
@@ -116,7 +105,7 @@ impl Driver {
         let library =
             library::open(NAME).ok_or_else(|| Error::Unavailable(format!("{NAME} was not found: {REMEDY}")))?;
         let info = LibraryInfo { path: NAME.into(), version: (0, 0) };
-        let mut driver = Self { api: Api::load(library)?, info };
+        let mut driver = Self { api: Api::load(library)?, library, info };
         let mut version = 0;
         // SAFETY: the pointer is to a live integer.
         unsafe { call!(driver, cuDriverGetVersion(&mut version)) }?;

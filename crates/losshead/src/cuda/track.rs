@@ -1,11 +1,39 @@
 //! A private stream with its own memory, on which the tuner checks and times candidates.
 
 use super::Gpu;
-use super::driver::{Handle, call};
+use super::driver::{Driver, Handle, call};
+use super::library::functions;
 use crate::device::Queue;
 use crate::{Result, Stream};
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::ptr::with_exposed_provenance_mut;
+
+functions!(Api {
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamDestroy_v2(Handle);
+    cuStreamBeginCapture_v2(Handle, c_int);
+    cuStreamEndCapture(Handle, *mut Handle);
+    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    cuGraphLaunch(Handle, Handle);
+    cuGraphDestroy(Handle);
+    cuGraphExecDestroy(Handle);
+    cuEventDestroy_v2(Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
+    cuMemcpyDtoDAsync_v2(usize, usize, usize, Handle);
+    cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
+});
+
+/// The driver's functions that only a track needs.
+struct Functions {
+    api: Api,
+    driver: &'static Driver,
+}
+
+impl Functions {
+    fn check(&self, call: &'static str, status: c_int) -> Result {
+        self.driver.check(call, status)
+    }
+}
 
 /// A driver object, with the function that destroys it. The driver waits for work that still uses it.
 struct Owned(Handle, unsafe extern "C" fn(Handle) -> c_int);
@@ -23,6 +51,7 @@ pub struct Graph(Owned);
 /// The GPU's context must be current while it lives.
 pub struct Track {
     gpu: &'static Gpu,
+    own: Functions,
     pub stream: Stream,
     events: [Owned; 2],
     allocations: Vec<usize>,
@@ -34,15 +63,16 @@ impl Track {
     pub fn with<T>(gpu: &'static Gpu, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         const NON_BLOCKING: u32 = 1;
         let (driver, mut handle) = (gpu.driver, Handle::default());
+        let own = Functions { api: Api::load(driver.library)?, driver };
         // SAFETY: the pointers are to live handles, and the stream outlives the `Stream` that borrows it.
         gpu.set_up(|| unsafe {
             let mut event =
-                || call!(driver, cuEventCreate(&mut handle, 0)).map(|()| Owned(handle, driver.api.cuEventDestroy_v2));
+                || call!(driver, cuEventCreate(&mut handle, 0)).map(|()| Owned(handle, own.api.cuEventDestroy_v2));
             let events = [event()?, event()?];
-            call!(driver, cuStreamCreate(&mut handle, NON_BLOCKING))?;
-            let handle = Owned(handle, driver.api.cuStreamDestroy_v2);
+            call!(own, cuStreamCreate(&mut handle, NON_BLOCKING))?;
+            let handle = Owned(handle, own.api.cuStreamDestroy_v2);
             let stream = Stream::from_raw(gpu.ordinal, with_exposed_provenance_mut(handle.0.0))?;
-            work(&mut Self { gpu, stream, events, allocations: Vec::new(), handle })
+            work(&mut Self { gpu, own, stream, events, allocations: Vec::new(), handle })
         })
     }
 
@@ -68,7 +98,7 @@ impl Track {
         unsafe {
             call!(driver, cuMemcpyHtoDAsync_v2(address, pattern.as_ptr().expose_provenance(), filled, stream))?;
             while filled < bytes {
-                call!(driver, cuMemcpyDtoDAsync_v2(address + filled, address, filled.min(bytes - filled), stream))?;
+                call!(self.own, cuMemcpyDtoDAsync_v2(address + filled, address, filled.min(bytes - filled), stream))?;
                 filled *= 2;
             }
         }
@@ -80,29 +110,27 @@ impl Track {
     /// The track must own as many bytes at the address.
     pub unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result {
         // SAFETY: the caller vouches for the memory, and the copy has ended before the borrow does.
-        unsafe {
-            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), self.handle.0))
-        }?;
+        unsafe { call!(self.own, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), self.handle.0)) }?;
         self.stream.check()
     }
 
     pub fn capture(&self, work: impl FnOnce() -> Result) -> Result<Graph> {
         const RELAXED: c_int = 2;
-        let (driver, mut handle) = (self.gpu.driver, Handle::default());
+        let (own, mut handle) = (&self.own, Handle::default());
         // SAFETY: the stream is ours, and the pointers are to a live handle.
         unsafe {
-            call!(driver, cuStreamBeginCapture_v2(self.handle.0, RELAXED))?;
-            let (queued, ended) = (work(), call!(driver, cuStreamEndCapture(self.handle.0, &mut handle)));
-            let graph = ended.map(|()| Owned(handle, driver.api.cuGraphDestroy));
+            call!(own, cuStreamBeginCapture_v2(self.handle.0, RELAXED))?;
+            let (queued, ended) = (work(), call!(own, cuStreamEndCapture(self.handle.0, &mut handle)));
+            let graph = ended.map(|()| Owned(handle, own.api.cuGraphDestroy));
             let graph = queued.and(graph)?;
-            call!(driver, cuGraphInstantiateWithFlags(&mut handle, graph.0, 0))?;
+            call!(own, cuGraphInstantiateWithFlags(&mut handle, graph.0, 0))?;
         }
-        Ok(Graph(Owned(handle, driver.api.cuGraphExecDestroy)))
+        Ok(Graph(Owned(handle, own.api.cuGraphExecDestroy)))
     }
 
     pub fn launch(&self, graph: &Graph) -> Result {
         // SAFETY: it was captured from safe runs, on memory that the track still owns.
-        unsafe { call!(self.gpu.driver, cuGraphLaunch(graph.0.0, self.handle.0)) }
+        unsafe { call!(self.own, cuGraphLaunch(graph.0.0, self.handle.0)) }
     }
 
     /// The microseconds that the GPU takes for what `work` queues. It runs twice, so that the GPU is busy at the start.
@@ -115,7 +143,7 @@ impl Track {
                 call!(driver, cuEventRecord(event, self.handle.0))?;
             }
             self.stream.check()?;
-            call!(driver, cuEventElapsedTime(&mut milliseconds, start, end))?;
+            call!(self.own, cuEventElapsedTime(&mut milliseconds, start, end))?;
         }
         Ok(f64::from(milliseconds) * 1e3)
     }

@@ -7,7 +7,7 @@ use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
 use crate::cuda::kernel::total::{Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::{CudaEngine, Definition, Engine};
-use crate::tune::{Rehearsal, bucket};
+use crate::tune::{Rehearsal, Stock, bucket};
 use crate::workspace::{Region, Regions};
 use crate::{Preference, Reduction, Result, View};
 use rand::prelude::*;
@@ -185,14 +185,12 @@ impl Rehearsal<Problem> for CudaPlan {
     }
 
     /// Narrow targets are full. Those as wide as the classes say nothing of their labels, and get a few.
-    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Vec<i32>> {
+    fn labels(problem: &Problem, rng: &mut SmallRng) -> Vec<Stock> {
         let &Problem { rows, classes, width, .. } = problem;
         let count = if width < classes { width } else { classes.div_ceil(16).min(16) };
-        vec![
-            (0..rows * width)
-                .map(|at| if at % width < count { rng.random_range(0..classes as i32) } else { -1 })
-                .collect(),
-        ]
+        let label = |at| if at % width < count { rng.random_range(0..classes as i32) } else { -1 };
+        let distinct_rows = rows.min((64usize << 10).div_ceil(width.max(1)));
+        vec![Stock::Integers((0..distinct_rows * width).map(label).collect(), rows * width)]
     }
 
     fn batch<'a>(problem: &Problem, input: View<'a>, labels: &[View<'a>]) -> Batch<'a> {

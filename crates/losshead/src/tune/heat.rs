@@ -23,13 +23,16 @@ pub fn run<P: Contest>(
     progress: &mut dyn FnMut(usize, usize),
 ) -> Result<Race> {
     let (mut entries, plans) = field(problem, Device::Cuda(queue.gpu.ordinal), preference, shows_all)?;
-    queue.wait()?;
+    queue.gpu.set_up(|| queue.wait())?;
     Track::with(queue.gpu, |track| {
         let workspace_size = plans.iter().flatten().map(|plan| P::describe(plan).2).max().unwrap_or(0);
         let (workspace, stock) = (track.allocate(workspace_size)?, problem.stock());
-        let heat = Heat { problem, scratch: Scratch::new(&stock, track)?, workspace, workspace_size };
+        let mut heat = Heat { runs: 1, problem, scratch: Scratch::new(&stock, track)?, workspace, workspace_size };
         let default = plans[0].as_ref().expect("the default was planned");
         let expected = heat.scratch.outputs_of(|set| heat.run(default, set))?;
+
+        let once = heat.scratch.track.time(|| heat.queue(default))?;
+        heat.runs = ((TRIAL / once) as usize).clamp(1, heat.scratch.sets.len());
 
         let mut runners = Vec::new();
         for (index, (entry, plan)) in entries.iter_mut().zip(&plans).enumerate() {
@@ -89,12 +92,13 @@ struct Heat<'a, P> {
     scratch: Scratch<'a>,
     workspace: usize,
     workspace_size: usize,
+    /// In a trial, each on a set of its own. It is the same for all, so that all meet the same caches.
+    runs: usize,
 }
 
 /// A candidate that is ready to be timed.
 struct Runner<'a, P: Contest> {
     plan: &'a P::Plan,
-    runs: usize,
     /// It leaves out the host's time. cuDNN cannot be captured.
     graph: Option<Graph>,
 }
@@ -109,8 +113,8 @@ impl<P: Contest> Heat<'_, P> {
         }
     }
 
-    fn queue(&self, plan: &P::Plan, runs: usize) -> Result {
-        self.scratch.sets[..runs].iter().try_for_each(|set| self.run(plan, set))
+    fn queue(&self, plan: &P::Plan) -> Result {
+        self.scratch.sets[..self.runs].iter().try_for_each(|set| self.run(plan, set))
     }
 
     /// Notes how far the candidate is from the default, and drops it if that is too far.
@@ -118,21 +122,23 @@ impl<P: Contest> Heat<'_, P> {
         let ((sku, guarantee, _), track) = (P::describe(plan), self.scratch.track);
         for ((dtype, found), (_, expected)) in self.scratch.outputs_of(|set| self.run(plan, set))?.iter().zip(expected)
         {
-            let (error, bound) = (disagreement(found, expected), self.problem.tolerance(guarantee) + dtype.epsilon());
+            let (error, bound) = (
+                disagreement(found, expected, dtype.least_normal()),
+                self.problem.tolerance(guarantee) + dtype.epsilon(),
+            );
             entry.error = Some(entry.error.unwrap_or(0.0).max(error));
             if error > bound {
                 entry.standing =
                     Standing::Dropped(format!("it is {error:.1e} from the default, and may be {bound:.1e}"));
             }
         }
-        let runs = ((TRIAL / track.time(|| self.queue(plan, 1))?) as usize).clamp(1, self.scratch.sets.len());
-        let graph = (sku.backend != Backend::Cudnn).then(|| track.capture(|| self.queue(plan, runs))).transpose()?;
-        Ok(Runner { plan, runs, graph })
+        let graph = (sku.backend != Backend::Cudnn).then(|| track.capture(|| self.queue(plan))).transpose()?;
+        Ok(Runner { plan, graph })
     }
 
-    fn time(&self, Runner { plan, runs, graph }: &Runner<P>) -> Result<f64> {
+    fn time(&self, Runner { plan, graph }: &Runner<P>) -> Result<f64> {
         let track = self.scratch.track;
-        let all = track.time(|| graph.as_ref().map_or_else(|| self.queue(plan, *runs), |graph| track.launch(graph)))?;
-        Ok(all / *runs as f64)
+        let all = track.time(|| graph.as_ref().map_or_else(|| self.queue(plan), |graph| track.launch(graph)))?;
+        Ok(all / self.runs as f64)
     }
 }

@@ -14,8 +14,8 @@ pub(crate) trait Rehearsal<L: Loss> {
     /// Its part of [`Contest::key`].
     fn bucket(problem: &L, preference: Preference) -> String;
     fn candidates(problem: &L) -> Vec<String>;
-    /// Typical values for the batch's tensors other than the input.
-    fn labels(problem: &L, rng: &mut SmallRng) -> Vec<Vec<i32>>;
+    /// Typical values for the batch's tensors other than the input. They must be whole if a candidate reads them on the host.
+    fn labels(problem: &L, rng: &mut SmallRng) -> Vec<Stock>;
     /// The batch, from the input and flat views of those.
     fn batch<'a>(problem: &L, input: View<'a>, labels: &[View<'a>]) -> L::Batch<'a>;
 }
@@ -48,10 +48,7 @@ impl<L: Definition> Contest for L {
         let losses = if self.reduction() == Reduction::None { self.samples() } else { 1 };
         let floats =
             [Stock::Input(dtype, elements), Stock::Output(dtype.math(), losses), Stock::Output(dtype, elements)];
-        floats
-            .into_iter()
-            .chain(L::Cuda::labels(self, &mut SmallRng::seed_from_u64(0)).into_iter().map(Stock::Integers))
-            .collect()
+        floats.into_iter().chain(L::Cuda::labels(self, &mut SmallRng::seed_from_u64(0))).collect()
     }
 
     /// Twice the loosest bound that the manual gives, since both may be off.
@@ -69,7 +66,7 @@ impl<L: Definition> Contest for L {
         let (input, loss, gradient) =
             unsafe { (slots[0].view(device), slots[1].view_mut(device), slots[2].view_mut(device)) };
         let labels = slots[3..].iter().map(|slot| match slot.stock {
-            Stock::Integers(values) if reads_host => View::from(values),
+            Stock::Integers(values, _) if reads_host => View::from(values),
             // SAFETY: as above.
             _ => unsafe { slot.view(device) },
         });

@@ -20,14 +20,15 @@ pub enum Stock {
     Input(DType, usize),
     /// The same at first.
     Output(DType, usize),
-    Integers(Vec<i32>),
+    /// These, over and over, to this length.
+    Integers(Vec<i32>, usize),
 }
 
 impl Stock {
     fn extent(&self) -> (DType, usize) {
         match *self {
             Self::Input(dtype, len) | Self::Output(dtype, len) => (dtype, len),
-            Self::Integers(ref values) => (DType::I32, values.len()),
+            Self::Integers(_, len) => (DType::I32, len),
         }
     }
 
@@ -36,22 +37,21 @@ impl Stock {
     }
 
     /// What fills it, in words so that it is aligned, and its length in bytes.
-    fn pattern(&self) -> (Vec<u64>, usize) {
-        fn random<F: Real>(row: Row, len: usize) {
-            let mut rng = SmallRng::seed_from_u64(len as u64);
+    fn pattern(&self, rng: &mut SmallRng) -> (Vec<u64>, usize) {
+        fn random<F: Real>(row: Row, len: usize, rng: &mut SmallRng) {
             let mut values: Vec<_> = (0..len).map(|_| F::of(rng.random_range(-2.0..2.0))).collect();
             // SAFETY: the row has that many elements.
             unsafe { row.write_any(&mut values, F::of(1.0)) };
         }
-        if let Self::Integers(values) = self {
-            return (bytemuck::pod_collect_to_vec(values), self.bytes());
+        if let Self::Integers(values, _) = self {
+            return (bytemuck::pod_collect_to_vec(values), size_of_val(&values[..]));
         }
         let (dtype, len) = (self.extent().0, self.extent().1.min(PERIOD));
         let mut words = vec![0; len];
         if dtype == DType::F64 {
-            random::<f64>(row_of(&mut words, dtype), len)
+            random::<f64>(row_of(&mut words, dtype), len, rng)
         } else {
-            random::<f32>(row_of(&mut words, dtype), len)
+            random::<f32>(row_of(&mut words, dtype), len, rng)
         }
         (words, len * dtype.size())
     }
@@ -103,7 +103,8 @@ impl<'a> Scratch<'a> {
         let mut set =
             |_| stock.iter().map(|stock| Ok(Slot { stock, address: track.allocate(stock.bytes())? })).collect();
         let sets = (0..FOOTPRINT.div_ceil(bytes).min(MOST_SETS)).map(&mut set).collect::<Result<_>>()?;
-        let scratch = Self { track, sets, patterns: stock.iter().map(Stock::pattern).collect() };
+        let rng = &mut SmallRng::seed_from_u64(0);
+        let scratch = Self { track, sets, patterns: stock.iter().map(|stock| stock.pattern(rng)).collect() };
         scratch.sets.iter().try_for_each(|set| scratch.fill(set, |_| true))?;
         Ok(scratch)
     }

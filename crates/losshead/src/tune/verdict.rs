@@ -55,10 +55,11 @@ impl Race {
     }
 }
 
-/// As [`Entry::error`]. It is infinite if a NaN or an infinity is not matched.
-pub fn disagreement(found: &[f64], expected: &[f64]) -> f64 {
+/// As [`Entry::error`]. It is infinite if a NaN or an infinity is not matched. The greatest output
+/// counts as at least `least_normal`, below which rounding is no longer relative.
+pub fn disagreement(found: &[f64], expected: &[f64], least_normal: f64) -> f64 {
     let greatest =
-        expected.iter().filter(|value| value.is_finite()).fold(f64::MIN_POSITIVE, |top, value| top.max(value.abs()));
+        expected.iter().filter(|value| value.is_finite()).fold(least_normal, |top, value| top.max(value.abs()));
     let distance = |(found, expected): (&f64, &f64)| match (found - expected).abs() {
         _ if found == expected || (found.is_nan() && expected.is_nan()) => 0.0,
         distance if distance.is_nan() => f64::INFINITY,
@@ -93,9 +94,10 @@ mod tests {
     #[test]
     fn a_nan_never_passes_for_agreement() {
         let (nan, infinity) = (f64::NAN, f64::INFINITY);
-        assert_eq!(disagreement(&[nan, infinity, 3.0, -4.0], &[nan, infinity, 2.0, -4.0]), 0.25);
+        assert_eq!(disagreement(&[nan, infinity, 3.0, -4.0], &[nan, infinity, 2.0, -4.0], 0.1), 0.25);
+        assert_eq!(disagreement(&[1.0], &[0.0], 8.0), 0.125);
         for (found, expected) in [(nan, 1.0), (1.0, nan), (infinity, 1.0), (-infinity, infinity)] {
-            assert_eq!(disagreement(&[1.0, found], &[1.0, expected]), infinity);
+            assert_eq!(disagreement(&[1.0, found], &[1.0, expected], 0.1), infinity);
         }
     }
 }

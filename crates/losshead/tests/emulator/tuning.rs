@@ -4,8 +4,9 @@ use crate::gpu;
 use crate::suite::ctc::cudnn::{assert_near, with_host_labels};
 use crate::suite::tune::races::tuned;
 use crate::suite::{Rig, ctc, matmul};
+use losshead::multilabel_margin::Problem;
 use losshead::tune::{self, Standing};
-use losshead::{Backend, DType, Precision};
+use losshead::{Backend, DType, Error, Precision, Reduction};
 
 #[test]
 fn a_wrong_or_failing_algorithm_is_dropped_and_the_winner_serves_its_bucket() {
@@ -47,4 +48,20 @@ fn a_plan_that_cudnn_won_still_takes_every_run() {
             .standing,
         Standing::Running
     ));
+}
+
+/// Random labels would repeat and leave no path, and then cuDNN's zeros would equal ours exactly.
+#[test]
+fn targets_as_long_as_their_inputs_still_race_with_a_path() {
+    let (rig, case) = (gpu(0), ctc::Case::random(0, [30, 2, 3], 30));
+    let race = tune::race(*rig.plan(&case).problem(), rig.preference, &rig.stream, |_, _| {}).unwrap();
+    assert!(race.entries.last().unwrap().error.is_some_and(|error| error > 0.0 && error < 1e-4), "{race:#?}");
+}
+
+#[test]
+fn a_problem_too_large_to_race_gets_its_default_plan() {
+    let (rig, side) = (gpu(0), 1_000_000);
+    let problem = Problem { dtype: DType::F32, rows: side, classes: side, width: 9, reduction: Reduction::Sum };
+    assert!(matches!(tune::race(problem, rig.preference, &rig.stream, |_, _| {}), Err(Error::OutOfMemory { .. })));
+    assert_eq!(tune::plan(problem, rig.preference, &rig.stream).unwrap().problem(), &problem);
 }

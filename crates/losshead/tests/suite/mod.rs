@@ -153,6 +153,7 @@ macro_rules! on_cuda {
             ctc::cudnn::{
                 cudnn_gives_what_our_kernels_do,
                 cudnn_has_a_result_for_every_degenerate_batch,
+                cudnn_treats_masks_and_poison_as_our_kernels_do,
                 cudnn_takes_long_targets_only_without_determinism,
                 cudnn_names_what_it_cannot_do,
             }

@@ -12,7 +12,7 @@ use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::tensor::{Layout, Tensor};
 use crate::workspace::{Region, Regions};
 use crate::{DType, Error, Operation, Precision, Preference, Reduction, Result};
-use kernel::{Job, NO_PATH, PLANES, SettleKernel, UNITS};
+use kernel::{Job, NO_PATH, PLANES, Phase, SettleKernel, UNITS};
 
 /// The most labels in a target: with the deterministic algorithm, and with the other.
 const MOST_LABELS: [usize; 2] = [255, 2047];
@@ -55,7 +55,7 @@ fn check_support(problem: &Problem, preference: Preference, deterministic: bool)
 
 /// Whether any sample could be cuDNN's.
 fn has_work(problem: &Problem) -> bool {
-    problem.batch > 0 && problem.classes > 1 && problem.lattice_labels() > 0
+    problem.batch > 0 && problem.longest_with_path() > 0
 }
 
 fn shape(problem: &Problem) -> [usize; 3] {
@@ -75,7 +75,7 @@ impl CudnnPlan {
         let mut needs = [0; 2];
         if has_work(problem) {
             // The batch that needs most: every sample at full size, with as few repeats as can be.
-            let longest = problem.lattice_labels();
+            let longest = problem.longest_with_path();
             let transcripts = Transcripts {
                 labels: (0..batch * longest).map(|at| (1 + at % (classes - 1)) as i32).collect(),
                 label_lengths: vec![longest as i32; batch],
@@ -130,6 +130,7 @@ impl CudnnPlan {
     /// As for any engine's run; the strides must come from [`Self::admit`].
     pub unsafe fn run(&self, problem: &Problem, run: &Run, strides: [usize; 3], queue: &Queue) -> Result {
         let (transcripts, lengths) = sort_samples(problem, run);
+        let has_stand_ins = lengths.chunks(2).any(|sample| sample[1] <= 0);
         let address = lengths.as_ptr().expose_provenance();
         let mut lengths = Tensor { address, dtype: DType::I64, on_host: true, strides: [2, 1, 0] };
         let mut uploads = [("input_lengths", &mut lengths, [problem.batch, 2])];
@@ -155,11 +156,11 @@ impl CudnnPlan {
         let (sample_losses, total_loss) =
             if reduction == Reduction::None { (run.loss, None) } else { (None, run.loss) };
         let [frames, batch, classes] = shape(problem).map(|size| size as u64);
-        let job = |adds_up: bool| Job {
+        let job = |phase: Phase| Job {
             frames,
             batch,
             classes,
-            adds_up: adds_up.into(),
+            phase: phase as u64,
             is_mean: (reduction == Reduction::Mean).into(),
             zero_infinity: problem.options.zero_infinity.into(),
             costs: costs as u64,
@@ -172,10 +173,16 @@ impl CudnnPlan {
             gradient: run.gradient.into(),
         };
         let divisor = if reduction == Reduction::Mean { problem.batch.max(1) } else { 1 };
+        let rows = |is_needed: bool| usize::from(is_needed) * problem.frames * problem.batch;
+        let phases = [
+            (Phase::Frames, rows(has_stand_ins)),
+            (Phase::Samples, problem.batch),
+            (Phase::Gradient, rows(run.gradient.is_some())),
+        ];
         // SAFETY: the tensors are bound to these sizes, and the second launch fills the ledger.
         unsafe {
-            for (adds_up, planes) in [(false, problem.frames * problem.batch), (true, problem.batch)] {
-                queue.launch(self.function, Launch::new(planes.div_ceil(PLANES), UNITS, 0)?, &job(adds_up))?;
+            for (phase, planes) in phases {
+                queue.launch(self.function, Launch::new(planes.div_ceil(PLANES), UNITS, 0)?, &job(phase))?;
             }
             self.total.launch(queue, run.workspace, total_loss, divisor, problem.classes)
         }

@@ -75,6 +75,36 @@ pub fn cudnn_has_a_result_for_every_degenerate_batch(rig: &Rig) {
     }
 }
 
+/// In an empty target, in one without a path, and in an ordinary one.
+pub fn cudnn_treats_masks_and_poison_as_our_kernels_do(rig: &Rig) {
+    let (cudnn, infinity) = (pinned(rig, true), f64::INFINITY);
+    let changes: [&[(usize, f64)]; 5] = [
+        &[(0, -infinity)],
+        &[(0, -1e15)],
+        &[(0, -infinity), (1, -infinity), (2, -infinity)],
+        &[(2, f64::NAN)],
+        &[(1, infinity)],
+    ];
+    for (sample, change, zero_infinity) in
+        (0..3).flat_map(|sample| changes.into_iter().flat_map(move |it| [(sample, it, false), (sample, it, true)]))
+    {
+        // The manual promises nothing for these in a sample that cuDNN does.
+        if sample == 2 && (change.len() > 1 || change[0].1 == infinity) {
+            continue;
+        }
+        let mut case = with_host_labels(Case::zeros(3, 3, &[&[], &[1, 1, 1], &[1]]));
+        let row = case.row(1, sample);
+        change.iter().for_each(|&(class, value)| case.input[row.start + class] = value);
+        case.options.zero_infinity = zero_infinity;
+        let (found, expected) = (cudnn.run(&case), rig.run(&case));
+        let agree = |(a, b): (&f64, &f64)| {
+            a == b || (a.is_nan() && b.is_nan()) || (b.is_finite() && (a - b).abs() <= 1e-4 * b.abs().max(1.0))
+        };
+        let mut pairs = found.loss.iter().zip(&expected.loss).chain(found.gradient.iter().zip(&expected.gradient));
+        assert!(pairs.all(agree), "sample {sample}, {change:?}: {found:?}, expected {expected:?}");
+    }
+}
+
 pub fn cudnn_takes_long_targets_only_without_determinism(rig: &Rig) {
     let case = |labels| with_host_labels(Case::random(0, [400, 1, 30], labels));
     assert_refused(pinned(rig, true).try_run(&case(256)), "cuDNN's CTC takes up to 255 labels");
