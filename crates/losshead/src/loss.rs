@@ -156,7 +156,7 @@ impl<L: Definition> LossPlan<L> {
         self.workspace_for(false)
     }
 
-    fn engine(&self) -> &dyn Engine {
+    pub(crate) fn engine(&self) -> &dyn Engine {
         match &self.engine {
             Placed::Cpu(engine, _) => engine,
             #[cfg(feature = "cuda")]

@@ -172,15 +172,14 @@ impl Report {
                 "workload", "time", "floor", "bound", "host", "first call", "workspace MiB", "cuDNN"
             ),
         ];
-        lines.extend(self.rows.iter().map(
-            |Row { workload, time, floor, bound, workspace_bytes, first_call, host, cudnn, .. }| {
-let cudnn = optional(*cudnn);
-                let (host, workspace) = (optional(*host), *workspace_bytes as f64 / f64::from(1 << 20));
-                format!(
-                    "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}{first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
-                )
-            },
-        ));
+        for Row { workload, time, floor, bound, workspace_bytes, first_call, host, cudnn, .. } in &self.rows {
+            let (host, cudnn) = (optional(*host), optional(*cudnn));
+            let workspace = *workspace_bytes as f64 / f64::from(1 << 20);
+            lines.push(format!(
+                "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}\
+                 {first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
+            ));
+        }
         lines.extend(self.launch.map(|launch| format!("An empty launch costs the host {launch:.1}.")));
         lines.join("\n")
     }

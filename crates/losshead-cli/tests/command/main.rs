@@ -28,8 +28,11 @@ fn info_lists_each_part_or_says_what_to_install() {
     let report = losshead(&["info"]).unwrap();
     let line = |name| report.lines().find(|line| line.starts_with(name)).unwrap();
     assert!(line("cpu").contains("baseline"), "{report}");
-    for library in ["driver", "nvrtc", "cublaslt", "cudnn"].map(line) {
-        assert!(library.contains("missing: ") || library.contains("version "), "{report}");
+    for (name, version) in
+        [("driver", "version 1"), ("nvrtc", "version 1"), ("cublaslt", "version 1"), ("cudnn", "version 9")]
+    {
+        let library = line(name);
+        assert!(library.contains("missing: ") || library.contains(version), "{report}");
     }
 }
 

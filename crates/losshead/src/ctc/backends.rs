@@ -58,7 +58,7 @@ impl CudaEngine<Problem> for GpuPlan {
                 Ok(Self::Cudnn(Box::new(plan), spare.transpose()?))
             }
             name => {
-                let named = Knobs::all(problem).find(|knobs| name.is_some_and(|name| knobs.to_string() == name));
+                let named = name.and_then(|name| Knobs::all(problem).find(|knobs| knobs.to_string() == name));
                 CudaPlan::new(problem, gpu, named.unwrap_or_else(|| Knobs::by_rule(problem))).map(Self::Native)
             }
         }

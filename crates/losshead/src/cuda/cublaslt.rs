@@ -1,11 +1,11 @@
 //! The cuBLASLt functions that we call, and an owner for its descriptors.
 
-use super::driver::{Handle, call};
-use super::gpu::lock;
+use super::driver::{Handle, Owned, call};
+
 use super::library::{self, LibraryInfo, functions};
 use super::{Gpu, Queue};
 use crate::{Error, Result};
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::{from_mut, from_ref};
 use std::sync::LazyLock;
 
@@ -69,34 +69,25 @@ impl CublasLt {
         if status == 0 {
             return Ok(());
         }
+        let is_refusal = matches!(status, INVALID_VALUE | NOT_SUPPORTED);
         // SAFETY: it returns a static string for any status.
-        let message = unsafe { CStr::from_ptr((self.api.cublasLtGetStatusString)(status)) }.to_string_lossy().into();
-        let error = Error::Cuda { call, message };
-        Err(if matches!(status, INVALID_VALUE | NOT_SUPPORTED) { Error::Unsupported(error.to_string()) } else { error })
+        Err(unsafe { library::failure(call, (self.api.cublasLtGetStatusString)(status), is_refusal) })
     }
 }
 
 /// A descriptor of any kind, destroyed on drop.
 pub struct Descriptor {
-    handle: Handle,
+    handle: Owned,
     library: &'static CublasLt,
     set: unsafe extern "C" fn(Handle, c_int, *const c_void, usize) -> c_int,
-    destroy: unsafe extern "C" fn(Handle) -> c_int,
 }
 
 impl Descriptor {
     /// It copies the value, and refuses one of the wrong size.
     pub fn set<T: bytemuck::Pod>(&mut self, attribute: c_int, value: T) -> Result {
         // SAFETY: the function is for this kind of descriptor, and is told the value's size.
-        let status = unsafe { (self.set)(self.handle, attribute, from_ref(&value).cast(), size_of::<T>()) };
+        let status = unsafe { (self.set)(self.handle.0, attribute, from_ref(&value).cast(), size_of::<T>()) };
         self.library.check("setting a cuBLASLt attribute", status)
-    }
-}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and queued work does not refer to it.
-        unsafe { (self.destroy)(self.handle) };
     }
 }
 
@@ -112,25 +103,18 @@ pub type Layouts<'a> = [&'a Descriptor; 4];
 
 impl Session {
     pub fn of(gpu: &Gpu) -> Result<Self> {
-        let (library, mut slot) = (cublaslt()?, lock(&gpu.cublaslt));
-        let mut handle = slot.unwrap_or_default();
-        if slot.is_none() {
-            // SAFETY: the pointer is to a live handle.
-            gpu.set_up(|| unsafe { call!(library, cublasLtCreate(&mut handle)) })?;
-        }
-        Ok(Self { library, handle: *slot.insert(handle) })
+        let library = cublaslt()?;
+        // SAFETY: the pointer is to a live handle.
+        let handle = gpu.lasting(&gpu.cublaslt, |handle| unsafe { call!(library, cublasLtCreate(handle)) })?;
+        Ok(Self { library, handle: *handle })
     }
 
     pub fn operation(&self, compute_type: c_int, scale_type: c_int) -> Result<Descriptor> {
         let (library, api, mut handle) = (self.library, &self.library.api, Handle::default());
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(library, cublasLtMatmulDescCreate(&mut handle, compute_type, scale_type)) }?;
-        Ok(Descriptor {
-            handle,
-            library,
-            set: api.cublasLtMatmulDescSetAttribute,
-            destroy: api.cublasLtMatmulDescDestroy,
-        })
+        let (set, destroy) = (api.cublasLtMatmulDescSetAttribute, api.cublasLtMatmulDescDestroy);
+        Ok(Descriptor { handle: Owned(handle, destroy), library, set })
     }
 
     pub fn layout(&self, data_type: c_int, [rows, columns]: [usize; 2], leading: usize) -> Result<Descriptor> {
@@ -139,7 +123,7 @@ impl Session {
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(library, cublasLtMatrixLayoutCreate(&mut handle, data_type, rows, columns, leading)) }?;
         let (set, destroy) = (api.cublasLtMatrixLayoutSetAttribute, api.cublasLtMatrixLayoutDestroy);
-        Ok(Descriptor { handle, library, set, destroy })
+        Ok(Descriptor { handle: Owned(handle, destroy), library, set })
     }
 
     pub fn preference(&self) -> Result<Descriptor> {
@@ -147,7 +131,7 @@ impl Session {
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(library, cublasLtMatmulPreferenceCreate(&mut handle)) }?;
         let (set, destroy) = (api.cublasLtMatmulPreferenceSetAttribute, api.cublasLtMatmulPreferenceDestroy);
-        Ok(Descriptor { handle, library, set, destroy })
+        Ok(Descriptor { handle: Owned(handle, destroy), library, set })
     }
 
     /// At most `count` algorithms, the library's favourite first.
@@ -162,8 +146,8 @@ impl Session {
         preference: &Descriptor,
         count: usize,
     ) -> Result<Vec<Algorithm>> {
-        let [operation, preference] = [operation.handle, preference.handle];
-        let ([a, b, c, d], mut found) = (layouts.map(|layout| layout.handle), 0);
+        let [operation, preference] = [operation.handle.0, preference.handle.0];
+        let ([a, b, c, d], mut found) = (layouts.map(|layout| layout.handle.0), 0);
         let mut algorithms = vec![Algorithm::default(); count];
         let (count, first) = (count as c_int, algorithms.as_mut_ptr());
         // SAFETY: the caller vouches for the descriptors, and there is room for `count` results.
@@ -215,13 +199,13 @@ impl Session {
         [a, b, c, d, workspace]: [usize; 5],
         queue: &Queue,
     ) -> Result {
-        let [a_layout, b_layout, c_layout, d_layout] = layouts.map(|layout| layout.handle);
+        let [a_layout, b_layout, c_layout, d_layout] = layouts.map(|layout| layout.handle.0);
         let [alpha, beta] = [&alpha, &beta].map(|factor| from_ref(factor).cast());
         // SAFETY: the caller's duty is the same.
         #[rustfmt::skip]
         let status = unsafe {
             (self.library.api.cublasLtMatmul)(
-                self.handle, operation.handle, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
+                self.handle, operation.handle.0, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout,
                 algorithm, workspace, algorithm.workspace_size, queue.stream,
             )
         };

@@ -1,10 +1,10 @@
 //! The cuDNN functions that we call: its CTC loss, with labels on the host.
 
-use super::driver::{Handle, call};
+use super::driver::{Handle, Owned, call};
 use super::library::{self, LibraryInfo, functions};
-use super::{Gpu, Queue, lock};
+use super::{Gpu, Queue};
 use crate::{DType, Error, Result};
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{c_char, c_int};
 use std::sync::LazyLock;
 
 functions!(Api {
@@ -58,19 +58,7 @@ impl Cudnn {
             return Ok(());
         }
         // SAFETY: it returns a static string for any status.
-        let message = unsafe { CStr::from_ptr((self.api.cudnnGetErrorString)(status)) }.to_string_lossy().into();
-        let error = Error::Cuda { call, message };
-        Err(if NOT_SUPPORTED.contains(&status) { Error::Unsupported(error.to_string()) } else { error })
-    }
-}
-
-/// A descriptor of any kind, with the function that destroys it.
-struct Descriptor(Handle, unsafe extern "C" fn(Handle) -> c_int);
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours, and queued work does not refer to it.
-        unsafe { (self.1)(self.0) };
+        Err(unsafe { library::failure(call, (self.api.cudnnGetErrorString)(status), NOT_SUPPORTED.contains(&status)) })
     }
 }
 
@@ -85,8 +73,8 @@ pub struct Transcripts {
 /// A call's descriptors. The input and the gradient have one layout.
 pub struct CtcCall<'a> {
     library: &'static Cudnn,
-    tensor: Descriptor,
-    loss: Descriptor,
+    tensor: Owned,
+    loss: Owned,
     algorithm: c_int,
     transcripts: &'a Transcripts,
 }
@@ -107,10 +95,10 @@ impl<'a> CtcCall<'a> {
         // SAFETY: the pointers are to live values, and each handle goes to functions of its kind.
         unsafe {
             call!(library, cudnnCreateTensorDescriptor(&mut handle))?;
-            let tensor = Descriptor(handle, library.api.cudnnDestroyTensorDescriptor);
+            let tensor = Owned(handle, library.api.cudnnDestroyTensorDescriptor);
             call!(library, cudnnSetTensorNdDescriptor(tensor.0, dtype, 3, shape.as_ptr(), strides.as_ptr()))?;
             call!(library, cudnnCreateCTCLossDescriptor(&mut handle))?;
-            let loss = Descriptor(handle, library.api.cudnnDestroyCTCLossDescriptor);
+            let loss = Owned(handle, library.api.cudnnDestroyCTCLossDescriptor);
             call!(
                 library,
                 cudnnSetCTCLossDescriptor_v9(loss.0, dtype, SOFTMAX, ZERO_OUT_OF_BOUNDS_GRADIENTS, longest)
@@ -121,13 +109,9 @@ impl<'a> CtcCall<'a> {
 
     /// The GPU's handle holds one stream at a time, so calls take turns. It is kept for the life of the process.
     fn with_handle<T>(&self, gpu: &Gpu, work: impl FnOnce(Handle) -> Result<T>) -> Result<T> {
-        let mut slot = lock(&gpu.cudnn);
-        let mut handle = slot.unwrap_or_default();
-        if slot.is_none() {
-            // SAFETY: the pointer is to a live handle.
-            gpu.set_up(|| unsafe { call!(self.library, cudnnCreate(&mut handle)) })?;
-        }
-        gpu.enter(|| work(*slot.insert(handle)))
+        // SAFETY: the pointer is to a live handle.
+        let handle = gpu.lasting(&gpu.cudnn, |handle| unsafe { call!(self.library, cudnnCreate(handle)) })?;
+        gpu.enter(|| work(*handle))
     }
 
     fn integers(&self) -> [*const c_int; 3] {

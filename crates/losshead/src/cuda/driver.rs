@@ -13,6 +13,17 @@ use std::sync::LazyLock;
 #[repr(transparent)]
 pub struct Handle(pub usize);
 
+/// An object of the driver or of a library, with the function that destroys it. The destroyer must
+/// be of the handle's kind, and must not mind work that is still queued.
+pub struct Owned(pub Handle, pub unsafe extern "C" fn(Handle) -> c_int);
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is destroyed only here.
+        unsafe { (self.1)(self.0) };
+    }
+}
+
 pub const OUT_OF_MEMORY: c_int = 2;
 pub const NOT_READY: c_int = 600;
 

@@ -74,9 +74,9 @@ pub struct Gpu {
     /// For each kernel type `K`, a `HashMap<K, Function<K>>`.
     functions: RwLock<HashMap<TypeId, Box<dyn Any + Send + Sync>>>,
     compiling: Mutex<()>,
-    pool: Mutex<Option<Handle>>,
-    pub(super) cublaslt: Mutex<Option<Handle>>,
-    pub(super) cudnn: Mutex<Option<Handle>>,
+    pool: Mutex<Handle>,
+    pub(super) cublaslt: Mutex<Handle>,
+    pub(super) cudnn: Mutex<Handle>,
 }
 
 impl std::fmt::Debug for Gpu {
@@ -171,6 +171,20 @@ impl Gpu {
         self.enter(|| self.driver.outside_capture(work))
     }
 
+    /// Locks a slot for a handle that lasts as long as the process, and fills it at the first use.
+    pub(super) fn lasting<'a>(
+        &self,
+        slot: &'a Mutex<Handle>,
+        create: impl FnOnce(&mut Handle) -> Result,
+    ) -> Result<MutexGuard<'a, Handle>> {
+        let (mut slot, mut handle) = (lock(slot), Handle::default());
+        if *slot == Handle::default() {
+            self.set_up(|| create(&mut handle))?;
+            *slot = handle;
+        }
+        Ok(slot)
+    }
+
     /// Loads the kernels. Those that are new to the process compile side by side.
     pub fn load<K: Kernel, const N: usize>(&self, kernels: [K; N]) -> Result<[Function<K>; N]> {
         loop {
@@ -219,10 +233,6 @@ impl Gpu {
     /// synchronisation, and its settings belong to the application.
     pub(super) fn pool(&self) -> Result<Handle> {
         const RELEASE_THRESHOLD: c_int = 4;
-        let mut slot = lock(&self.pool);
-        if let Some(pool) = *slot {
-            return Ok(pool);
-        }
         let pinned_on_device = PoolProperties {
             allocation_type: 1,
             handle_types: 0,
@@ -230,12 +240,12 @@ impl Gpu {
             location_id: self.ordinal as c_int,
             reserved: [0; 9],
         };
-        let (mut pool, mut threshold) = (Handle::default(), POOL_RETAINS);
+        let mut threshold = POOL_RETAINS;
         // SAFETY: the pointers are to live values of the types that the driver expects.
-        self.driver.outside_capture(|| unsafe {
-            call!(self.driver, cuMemPoolCreate(&mut pool, &pinned_on_device))?;
-            call!(self.driver, cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, &mut threshold))
+        let pool = self.lasting(&self.pool, |pool| unsafe {
+            call!(self.driver, cuMemPoolCreate(pool, &pinned_on_device))?;
+            call!(self.driver, cuMemPoolSetAttribute(*pool, RELEASE_THRESHOLD, &mut threshold))
         })?;
-        Ok(*slot.insert(pool))
+        Ok(*pool)
     }
 }

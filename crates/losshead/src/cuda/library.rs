@@ -3,7 +3,7 @@
 use crate::{Error, Result};
 use libloading::Library;
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr, c_char};
 use std::path::PathBuf;
 
 /// A library that was found.
@@ -47,6 +47,18 @@ pub unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F
     found
         .map(|function| *function)
         .map_err(|_| Error::Unavailable(format!("the NVIDIA library has no `{name}`: install one for CUDA 12 or 13")))
+}
+
+/// The error for a failed call. A refusal is a status by which the library turns a problem down.
+///
+/// # Safety
+///
+/// `text` must be a C string.
+#[cold]
+pub unsafe fn failure(call: &'static str, text: *const c_char, is_refusal: bool) -> Error {
+    // SAFETY: the caller vouches for it.
+    let error = Error::Cuda { call, message: unsafe { CStr::from_ptr(text) }.to_string_lossy().into() };
+    if is_refusal { Error::Unsupported(error.to_string()) } else { error }
 }
 
 /// Opens a library for the life of the process.

@@ -3,7 +3,7 @@
 use super::driver::{Handle, call};
 use super::library::{self, LibraryInfo, functions};
 use crate::{Error, Result};
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
 use std::sync::LazyLock;
 
@@ -57,8 +57,7 @@ impl Nvrtc {
             return Ok(());
         }
         // SAFETY: NVRTC returns a static string for any status.
-        let text = unsafe { CStr::from_ptr((self.api.nvrtcGetErrorString)(status)) };
-        Err(Error::Cuda { call, message: text.to_string_lossy().into() })
+        Err(unsafe { library::failure(call, (self.api.nvrtcGetErrorString)(status), false) })
     }
 
     /// Compiles to a cubin. PTX would not do: an older driver refuses a newer NVRTC's.

@@ -1,7 +1,7 @@
 //! A private stream with its own memory, on which the tuner checks and times candidates.
 
 use super::Gpu;
-use super::driver::{Driver, Handle, call};
+use super::driver::{Driver, Handle, Owned, call};
 use super::library::functions;
 use crate::device::Queue;
 use crate::{Result, Stream};
@@ -32,16 +32,6 @@ struct Functions {
 impl Functions {
     fn check(&self, call: &'static str, status: c_int) -> Result {
         self.driver.check(call, status)
-    }
-}
-
-/// A driver object, with the function that destroys it. The driver waits for work that still uses it.
-struct Owned(Handle, unsafe extern "C" fn(Handle) -> c_int);
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours.
-        unsafe { (self.1)(self.0) };
     }
 }
 

@@ -67,16 +67,17 @@ fn shared_plan(problem: Problem, preference: Preference, stream: &Stream) -> Res
     if let Some(plan) = plans().get(&key) {
         return Ok(plan.clone());
     }
-    #[cfg(feature = "cuda")]
-    if let (true, crate::device::Queue::Cuda(queue)) = (preference.tuned, &stream.0) {
-        let plan = Arc::new(crate::tune::plan(problem, preference, stream)?);
-        // Under capture there was no race, and a later call should hold one.
-        if !queue.is_capturing()? {
-            plans().put(key, plan.clone());
+    let (plan, is_final) = match &stream.0 {
+        // Under capture there is no race, and a later call should hold one.
+        #[cfg(feature = "cuda")]
+        crate::device::Queue::Cuda(queue) if preference.tuned => {
+            (crate::tune::plan(problem, preference, stream)?, !queue.is_capturing()?)
         }
-        return Ok(plan);
+        _ => (Plan::new(problem, device, preference)?, true),
+    };
+    let plan = Arc::new(plan);
+    if is_final {
+        plans().put(key, plan.clone());
     }
-    let plan = Arc::new(Plan::new(problem, device, preference)?);
-    plans().put(key, plan.clone());
     Ok(plan)
 }

@@ -48,7 +48,10 @@ impl Contest for Problem {
 
     fn plan(&self, device: Device, preference: Preference, candidate: Option<&str>) -> Result<Plan> {
         let default = Plan::by_rule(*self, device, preference)?;
-        candidate.map_or(Ok(default.clone()), |name| default.with_algorithm(name))
+        match candidate {
+            Some(name) => default.with_algorithm(name),
+            None => Ok(default),
+        }
     }
 
     fn describe(plan: &Plan) -> (Sku, PrecisionGuarantee, usize) {

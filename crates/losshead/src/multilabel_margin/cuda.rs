@@ -107,7 +107,7 @@ impl Engine for CudaPlan {
 
 impl CudaEngine<Problem> for CudaPlan {
     fn new(problem: &Problem, gpu: &Gpu, preference: Preference, candidate: Option<&str>) -> Result<Self> {
-        let named = FILLS.into_iter().find(|&fill| candidate.is_some_and(|name| name == fill_name(fill)));
+        let named = candidate.and_then(|name| FILLS.into_iter().find(|&fill| fill_name(fill) == name));
         let (fill, limit) = (named.unwrap_or(FULL_GPU), preference.workspace_room());
         let (shared, mut crowded) = Tier::all(problem, gpu.shared_limit, fill)?;
         let mut regions = Regions::default();

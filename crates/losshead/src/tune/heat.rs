@@ -7,7 +7,7 @@ use crate::cuda::{Graph, Queue, Track};
 use crate::{Backend, DType, Device, Precision, Preference, Result, ViewMut};
 use std::time::{Duration, Instant};
 
-const DEFAULT: &str = "default";
+pub const DEFAULT: &str = "default";
 const MOST_ROUNDS: usize = 9;
 /// After this, no new round starts.
 const PATIENCE: Duration = Duration::from_millis(150);

@@ -61,7 +61,7 @@ impl<L: Definition> Contest for L {
     }
 
     unsafe fn run(&self, plan: &LossPlan<L>, slots: &[Slot], workspace: ViewMut, stream: &Stream) -> Result {
-        let (device, reads_host) = (stream.device(), plan.sku().backend == Backend::Cudnn);
+        let (device, reads_host) = (stream.device(), plan.engine().backend() == Backend::Cudnn);
         // SAFETY: the caller vouches for the slots.
         let (input, loss, gradient) =
             unsafe { (slots[0].view(device), slots[1].view_mut(device), slots[2].view_mut(device)) };

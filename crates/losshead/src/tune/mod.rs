@@ -41,7 +41,7 @@ pub(crate) trait Contest: Tunable {
     fn key(&self, preference: Preference) -> Result<String>;
     /// Their names mean the same for all those problems.
     fn candidates(&self, default: &Self::Plan) -> Result<Vec<String>>;
-    /// The default if there is no candidate, or if this problem lacks it.
+    /// The default if there is no candidate. One that this problem lacks gives the default or an error.
     fn plan(&self, device: Device, preference: Preference, candidate: Option<&str>) -> Result<Self::Plan>;
     /// Its SKU, its guarantee and its workspace size.
     fn describe(plan: &Self::Plan) -> (Sku, PrecisionGuarantee, usize);
@@ -64,13 +64,13 @@ pub fn plan<P: Contest>(problem: P, preference: Preference, stream: &Stream) -> 
     let key = full_key(&problem, queue.gpu, preference)?;
     if !queue.is_capturing()? && store::find_afresh(&key).is_none() {
         match heat::run(&problem, preference, queue, false, &mut |_, _| {}) {
-            Ok(race) => drop(store::insert(key, &race.entries[race.winner].name)),
+            Ok(race) => drop(store::insert(key.clone(), &race.entries[race.winner].name)),
             // The default plan needs no room for scratch data.
             Err(Error::OutOfMemory { .. }) => {}
             Err(error) => return Err(error),
         }
     }
-    stored_plan(problem, stream.device(), preference.with_tuning(true))
+    Ok(winning_plan(&problem, stream.device(), preference, &key).unwrap_or(default))
 }
 
 /// Holds a race, stores its winner and reports on every candidate. Those that the preference
@@ -100,13 +100,18 @@ pub fn race<P: Contest>(
     Ok(race)
 }
 
-/// What `Plan::new` gives. It never races.
+/// What `Plan::new` gives for a `tuned` preference. It never races.
 pub(crate) fn stored_plan<P: Contest>(problem: P, device: Device, preference: Preference) -> Result<P::Plan> {
     let default = problem.plan(device, preference, None)?;
-    let (Device::Cuda(ordinal), true) = (device, preference.tuned) else { return Ok(default) };
-    let winner = store::find(&full_key(&problem, Gpu::get(ordinal)?, preference)?);
-    // A neighbour's winner may not suit this problem.
-    Ok(winner.and_then(|name| problem.plan(device, preference, Some(&name)).ok()).unwrap_or(default))
+    let Device::Cuda(ordinal) = device else { return Ok(default) };
+    let key = full_key(&problem, Gpu::get(ordinal)?, preference)?;
+    Ok(winning_plan(&problem, device, preference, &key).unwrap_or(default))
+}
+
+/// `None` if nothing beat the default, or if a neighbour's winner does not suit this problem.
+fn winning_plan<P: Contest>(problem: &P, device: Device, preference: Preference, key: &store::Key) -> Option<P::Plan> {
+    let winner = store::find(key).filter(|name| name != heat::DEFAULT)?;
+    problem.plan(device, preference, Some(&winner)).ok()
 }
 
 fn full_key<P: Contest>(problem: &P, gpu: &Gpu, preference: Preference) -> Result<store::Key> {
