@@ -4,22 +4,14 @@ Needs espeak-ng and sox, and `pip install torch transformers numpy`.
 """
 
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
+from voice import MODEL, RATE, synthesise
 
-MODEL = "facebook/wav2vec2-base-960h"
-RATE = 16_000
 FOLDER = Path(__file__).parent
-
-
-def synthesise(text: str) -> np.ndarray:
-    wav = subprocess.check_output(["espeak-ng", "-v", "en-us", "-s", "140", "--stdout", text])
-    resample = ["sox", "-V1", "-t", "wav", "-", "-t", "f32", "-r", str(RATE), "-"]
-    return np.frombuffer(subprocess.check_output(resample, input=wav), dtype=np.float32)
 
 
 def main() -> None:

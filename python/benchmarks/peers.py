@@ -42,10 +42,15 @@ def rotating_inputs(*shape: int, device: str) -> Iterator[torch.Tensor]:
     return itertools.cycle([torch.randn(shape, device=device, requires_grad=True) for _ in range(count)])
 
 
-def margin_peers(rows: int, classes: int, labels: int, device: str) -> Peers:
-    inputs = rotating_inputs(rows, classes, device=device)
+def margin_targets(rows: int, classes: int, labels: int, device: str) -> torch.Tensor:
     targets = torch.rand(rows, classes, device=device).argsort(1)
     targets[:, labels:] = -1
+    return targets
+
+
+def margin_peers(rows: int, classes: int, labels: int, device: str) -> Peers:
+    inputs = rotating_inputs(rows, classes, device=device)
+    targets = margin_targets(rows, classes, labels, device)
 
     def step() -> object:
         scores = next(inputs)

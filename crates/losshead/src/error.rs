@@ -59,8 +59,9 @@ pub enum Error {
 }
 
 impl Error {
+    /// An [`Error::InvalidArgument`].
     #[cold]
-    pub(crate) fn invalid(argument: &'static str, found: impl Display, expected: impl Display) -> Self {
+    pub fn invalid(argument: &'static str, found: impl Display, expected: impl Display) -> Self {
         Self::InvalidArgument { argument, found: found.to_string(), expected: expected.to_string() }
     }
 }

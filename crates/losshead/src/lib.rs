@@ -46,11 +46,11 @@ mod tensor;
 pub mod tune;
 mod workspace;
 
-pub use device::{Device, Stream};
+pub use device::{Allocator, Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, Fault, Result};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
-pub use loss::{Loss, LossPlan};
+pub use loss::{Loss, LossPlan, Request};
 pub use plan::{Backend, Operation, Precision, PrecisionGuarantee, Preference, Reduction, Sku};
 pub use tensor::{View, ViewMut};

@@ -19,6 +19,17 @@ pub trait Loss: Copy + Debug + Send + Sync {
     type Batch<'a>;
 }
 
+/// What [`LossPlan::once`] computes.
+#[derive(Debug, Default)]
+pub struct Request<'a> {
+    /// The loss, if it is wanted.
+    pub loss: Option<ViewMut<'a>>,
+    /// The gradient, if it is wanted.
+    pub gradient: Option<ViewMut<'a>>,
+    /// What the gradient is multiplied by: one if absent.
+    pub upstream: Option<View<'a>>,
+}
+
 /// What a loss adds to [`LossPlan`].
 pub(crate) trait Definition: Loss {
     const OPERATION: Operation;
@@ -108,7 +119,7 @@ enum Placed<L: Definition> {
 impl<L: Definition> LossPlan<L> {
     /// Checks the problem and chooses its kernels. The first plan that needs a kernel compiles it.
     ///
-    /// A CPU plan uses at most as many threads as the current rayon pool has.
+    /// A CPU plan uses at most as many threads as the current rayon pool, or [`crate::cpu::Threads`], has.
     pub fn new(problem: L, device: Device, preference: Preference) -> Result<Self> {
         #[cfg(feature = "cuda")]
         if preference.tuned {
@@ -208,17 +219,17 @@ impl<L: Definition> LossPlan<L> {
         self.run(batch, upstream, Some(loss), Some(gradient), workspace, stream)
     }
 
-    /// The easy call: one run, with a plan and a workspace of its own.
-    pub(crate) fn once(
-        problem: L,
-        batch: &L::Batch<'_>,
-        loss: ViewMut,
-        gradient: Option<ViewMut>,
-        stream: &Stream,
-    ) -> Result {
-        let plan = Self::new(problem, stream.device(), Preference::default())?;
+    /// The easy call in full: one run, with a plan and a workspace of its own. With a `tuned`
+    /// preference, the first call at a new size may hold a race.
+    pub fn once(problem: L, batch: &L::Batch<'_>, request: Request, preference: Preference, stream: &Stream) -> Result {
+        let Request { loss, gradient, upstream } = request;
+        let plan = match preference.tuned {
+            #[cfg(feature = "cuda")]
+            true => crate::tune::plan(problem, preference, stream)?,
+            _ => Self::new(problem, stream.device(), preference)?,
+        };
         let bytes = plan.workspace_for(gradient.is_some());
-        stream.with_workspace(bytes, |workspace| plan.run(batch, None, Some(loss), gradient, workspace, stream))
+        stream.with_workspace(bytes, |workspace| plan.run(batch, upstream, loss, gradient, workspace, stream))
     }
 
     fn run(

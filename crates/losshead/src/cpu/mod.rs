@@ -6,6 +6,8 @@ pub(crate) mod row;
 pub(crate) mod samples;
 pub(crate) mod workers;
 
+pub use workers::{Threads, use_threads};
+
 use crate::{Error, Result};
 use fearless_simd::{Level, Simd};
 use std::fmt;

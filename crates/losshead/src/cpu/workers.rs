@@ -2,28 +2,62 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// Elements that repay waking a thread.
 const GRAIN: usize = 1 << 15;
 
-/// How many threads of the current pool a job of this many elements can keep busy.
+/// A framework's own threads. Between its operations they spin, and would slow a second pool.
+///
+/// # Safety
+///
+/// [`Self::in_rayon`] must call its work exactly once.
+pub unsafe trait Threads: Sync {
+    /// How many may work at once.
+    fn count(&self) -> usize;
+    /// Calls `work` `times` times, side by side or in turn. A call may come here again.
+    fn repeat(&self, times: usize, work: &(dyn Fn() + Sync));
+    /// Calls `work` once, in a rayon pool of [`Self::count`] threads. The GEMM crate knows no other kind.
+    fn in_rayon(&self, work: &(dyn Fn() + Sync));
+}
+
+static FRAMEWORK: OnceLock<&dyn Threads> = OnceLock::new();
+
+/// Gives all later CPU work in the process to `threads`, in place of the current rayon pool. Only the first call counts.
+pub fn use_threads(threads: &'static dyn Threads) {
+    FRAMEWORK.get_or_init(|| threads);
+}
+
+/// How many threads a job of this many elements can keep busy.
 pub fn threads_for(elements: usize) -> usize {
     match elements / GRAIN {
         0 | 1 => 1,
-        grains => grains.min(rayon::current_num_threads()),
+        grains => grains.min(FRAMEWORK.get().map_or_else(rayon::current_num_threads, |threads| threads.count().max(1))),
     }
 }
 
-/// Runs `work` on each job, the first on this thread and the rest on the current pool.
-pub fn side_by_side<Job: Send>(mut jobs: impl ExactSizeIterator<Item = Job>, work: impl Fn(Job) + Sync) {
-    let Some(first) = jobs.next() else { return };
-    if jobs.len() == 0 {
-        return work(first);
+/// Runs `work`, which asks rayon for threads itself.
+pub fn in_rayon(work: impl Fn() + Sync) {
+    FRAMEWORK.get().map_or_else(&work, |threads| threads.in_rayon(&work));
+}
+
+/// Runs `work` on each job. This thread takes one.
+pub fn side_by_side<Job: Send>(mut jobs: impl ExactSizeIterator<Item = Job> + Send, work: impl Fn(Job) + Sync) {
+    if jobs.len() <= 1 {
+        return jobs.for_each(work);
     }
-    let work = &work;
+    if let Some(threads) = FRAMEWORK.get() {
+        let (count, jobs) = (jobs.len(), Mutex::new(jobs));
+        let next = || jobs.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let take_jobs = || std::iter::from_fn(next).for_each(&work);
+        threads.repeat(count, &take_jobs);
+        // Outputs are whole even if the framework failed to start a thread.
+        return take_jobs();
+    }
+    let (first, work) = (jobs.next(), &work);
     rayon::in_place_scope(|scope| {
         jobs.for_each(|job| scope.spawn(move |_| work(job)));
-        work(first);
+        first.into_iter().for_each(work);
     });
 }
 

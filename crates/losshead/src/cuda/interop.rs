@@ -47,7 +47,7 @@ impl Stream {
         // SAFETY: the queue keeps the stream alive.
         let mut queue = unsafe { Queue::new(stream.context().ordinal(), stream.cu_stream().cast()) }?;
         queue.cudarc = Some(stream.clone());
-        Ok(Self(device::Queue::Cuda(queue)))
+        Ok(Self(device::Queue::Cuda(queue), None))
     }
 
     pub(crate) fn cudarc(&self, argument: &'static str) -> Result<&CudaStream> {

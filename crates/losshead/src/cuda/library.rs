@@ -1,10 +1,12 @@
 //! Finds NVIDIA's shared libraries and binds their functions.
 
+use super::lock;
 use crate::{Error, Result};
 use libloading::Library;
 use std::env;
 use std::ffi::{CStr, OsStr, c_char};
 use std::path::PathBuf;
+use std::sync::Mutex;
 
 /// A library that was found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +89,14 @@ pub fn matches(root: &std::path::Path, pattern: &str) -> Vec<PathBuf> {
     paths
 }
 
+static PACKAGE_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Names a folder of NVIDIA's pip packages, such as `site-packages/nvidia`. Libraries that are not
+/// loaded yet are looked for there before anywhere else.
+pub fn add_package_folder(folder: impl Into<PathBuf>) {
+    lock(&PACKAGE_FOLDERS).push(folder.into());
+}
+
 /// Folders where toolkits and NVIDIA's pip packages keep their libraries.
 fn folders() -> Vec<PathBuf> {
     let variables = |names: [&'static str; 2]| names.into_iter().filter_map(env::var_os).map(PathBuf::from);
@@ -103,13 +113,14 @@ fn folders() -> Vec<PathBuf> {
         .collect()
 }
 
-/// Opens the first of `names` that is, in this order: already in the process, on the system's
-/// library path, in a CUDA toolkit, or in a Python environment.
+/// Opens the first of `names` that is, in this order: already in the process, in a package folder
+/// that was named, on the system's library path, in a CUDA toolkit, or in a Python environment.
 pub fn find(names: &[String]) -> Option<(&'static Library, PathBuf)> {
-    let on_disk =
-        std::iter::once_with(folders).flatten().flat_map(|folder| names.iter().map(move |name| folder.join(name)));
-    let by_name = names.iter().filter(|name| is_loaded(name)).chain(names).map(PathBuf::from);
-    by_name.chain(on_disk).find_map(|path| Some((open(&path)?, path)))
+    let within = |folder: PathBuf| names.iter().map(move |name| folder.join(name));
+    let loaded = names.iter().filter(|name| is_loaded(name)).map(PathBuf::from);
+    let packages: Vec<_> = lock(&PACKAGE_FOLDERS).iter().flat_map(|folder| matches(folder, "*/lib")).collect();
+    let elsewhere = names.iter().map(PathBuf::from).chain(std::iter::once_with(folders).flatten().flat_map(within));
+    loaded.chain(packages.into_iter().flat_map(within)).chain(elsewhere).find_map(|path| Some((open(&path)?, path)))
 }
 
 /// Finds `lib{stem}` for the driver's major version or an older one, since it loads no newer machine code.

@@ -18,7 +18,7 @@ mod track;
 
 pub use cache::kernel_cache_dir;
 pub use gpu::{GpuInfo, gpus};
-pub use library::LibraryInfo;
+pub use library::{LibraryInfo, add_package_folder};
 
 pub(crate) use cache::write_whole;
 pub(crate) use gpu::{FP8_ARCHITECTURE, Function, Gpu, lock};

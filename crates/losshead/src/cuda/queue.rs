@@ -81,7 +81,11 @@ impl Queue {
     }
 
     pub fn check(&self) -> Result {
-        self.wait().and_then(|()| self.record.take())
+        self.wait().and_then(|()| self.poll())
+    }
+
+    pub fn poll(&self) -> Result {
+        self.record.take()
     }
 
     pub fn is_capturing(&self) -> Result<bool> {

@@ -67,12 +67,10 @@ fn shared_plan(problem: Problem, preference: Preference, stream: &Stream) -> Res
     if let Some(plan) = plans().get(&key) {
         return Ok(plan.clone());
     }
-    let (plan, is_final) = match &stream.0 {
+    let (plan, is_final) = match preference.tuned {
         // Under capture there is no race, and a later call should hold one.
         #[cfg(feature = "cuda")]
-        crate::device::Queue::Cuda(queue) if preference.tuned => {
-            (crate::tune::plan(problem, preference, stream)?, !queue.is_capturing()?)
-        }
+        true => (crate::tune::plan(problem, preference, stream)?, !stream.is_capturing()?),
         _ => (Plan::new(problem, device, preference)?, true),
     };
     let plan = Arc::new(plan);

@@ -123,7 +123,7 @@ impl Header {
             let expected = format!("a non-zero multiple of {size}");
             return Err(Error::invalid(wanted.name, format_args!("address {address:#x}"), expected));
         }
-        let on_host = self.device == Device::Cpu;
+        let (address, on_host) = (address + self.offset * size, self.device == Device::Cpu);
         let tensor = Tensor { address, dtype: self.dtype, on_host, strides: self.layout.strides };
         let missing = wanted.shape.len().saturating_sub(self.layout.shape().len());
         Ok(Bound { tensor: tensor.with_leading_axes(missing), _guard: guard })

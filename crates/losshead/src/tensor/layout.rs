@@ -14,8 +14,14 @@ pub struct Layout {
 impl Layout {
     pub fn strided<const RANK: usize>(shape: [usize; RANK], strides: [usize; RANK]) -> Self {
         const { assert!(RANK <= MAX_RANK, "a view has at most three dimensions") };
-        let mut layout = Self { rank: RANK, shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
-        for axis in 0..RANK {
+        Self::of_slices(&shape, &strides)
+    }
+
+    /// There must be a stride for each size, and at most [`MAX_RANK`].
+    #[inline]
+    pub fn of_slices(shape: &[usize], strides: &[usize]) -> Self {
+        let mut layout = Self { rank: shape.len(), shape: [1; MAX_RANK], strides: [0; MAX_RANK] };
+        for axis in 0..shape.len() {
             layout.shape[axis] = shape[axis];
             layout.strides[axis] = if shape[axis] > 1 && !shape.contains(&0) { strides[axis] } else { 0 };
         }

@@ -1,4 +1,4 @@
-//! Borrowed, strided tensors. Making a view cannot fail: a run checks it, and names it in any error.
+//! Borrowed, strided tensors. A run checks its views, and names them in any error.
 
 mod bound;
 mod layout;
@@ -8,7 +8,7 @@ pub(crate) use layout::Layout;
 
 #[cfg(feature = "cudarc")]
 use crate::cuda::interop::{Readable, Writable};
-use crate::{DType, Device, Element};
+use crate::{DType, Device, Element, Error, Result};
 use std::marker::PhantomData;
 
 /// What a view knows besides its address.
@@ -16,6 +16,8 @@ use std::marker::PhantomData;
 struct Header {
     dtype: DType,
     device: Device,
+    /// Elements of the buffer before the first.
+    offset: usize,
     /// Elements that may be reached from the first.
     capacity: usize,
     layout: Layout,
@@ -23,7 +25,7 @@ struct Header {
 
 impl Header {
     fn flat(dtype: DType, device: Device, capacity: usize) -> Self {
-        Self { dtype, device, capacity, layout: Layout::contiguous([capacity]) }
+        Self { dtype, device, offset: 0, capacity, layout: Layout::contiguous([capacity]) }
     }
 }
 
@@ -56,9 +58,27 @@ pub struct ViewMut<'a> {
     sink: Sink<'a>,
 }
 
+fn checked_layout(argument: &'static str, shape: &[usize], strides: &[usize]) -> Result<Layout> {
+    if shape.len() > layout::MAX_RANK {
+        return Err(Error::invalid(argument, format_args!("shape {shape:?}"), "at most three dimensions"));
+    }
+    if shape.len() != strides.len() {
+        return Err(Error::invalid(argument, format_args!("strides {strides:?}"), format_args!("{}", shape.len())));
+    }
+    Ok(Layout::of_slices(shape, strides))
+}
+
 macro_rules! layout_methods {
     ($view:ident) => {
         impl $view<'_> {
+            /// The rest of the buffer after `count` elements, in one dimension.
+            pub fn skipping(mut self, count: usize) -> Self {
+                let Header { dtype, device, offset, capacity, .. } = self.header;
+                let count = count.min(capacity);
+                self.header = Header { offset: offset + count, ..Header::flat(dtype, device, capacity - count) };
+                self
+            }
+
             /// The same memory in row-major order with this shape.
             pub fn shaped<const RANK: usize>(mut self, shape: [usize; RANK]) -> Self {
                 self.header.layout = Layout::contiguous(shape);
@@ -69,6 +89,12 @@ macro_rules! layout_methods {
             pub fn strided<const RANK: usize>(mut self, shape: [usize; RANK], strides: [usize; RANK]) -> Self {
                 self.header.layout = Layout::strided(shape, strides);
                 self
+            }
+
+            /// [`Self::strided`] for a rank that only the running program knows. An error names `argument`.
+            pub fn laid_out(mut self, argument: &'static str, shape: &[usize], strides: &[usize]) -> Result<Self> {
+                self.header.layout = checked_layout(argument, shape, strides)?;
+                Ok(self)
             }
 
             /// The same memory with its last two dimensions swapped. A vector becomes a column.

@@ -8,7 +8,7 @@ mod panel;
 
 use super::product::{Product, Role, Values};
 use crate::cpu::math::Real;
-use crate::cpu::workers::{share, threads_for};
+use crate::cpu::workers::{in_rayon, share, threads_for};
 use crate::tensor::Tensor;
 use crate::workspace::{Region, Regions};
 use crate::{DType, Result};
@@ -157,15 +157,14 @@ impl CpuPlan {
     ///
     /// The tensors must hold `F`s at these sizes, and the sums must be ours to write.
     unsafe fn multiply<F: Real>(&self, [m, n, k]: [usize; 3], tensors: [Tensor; 3], alpha: f64, kept: f64) {
-        let [a, w, sums] = tensors.map(|tensor| with_exposed_provenance_mut::<F>(tensor.address));
         // The crate picks its kernels by unit strides, and a dimension of one element may have any.
         let [[_, a_row, a_term], [_, w_row, w_term], [_, row, column]] =
             tensors.map(|it| it.strides.map(|it| it as isize));
         let any = |stride, size| if size == 1 { 1 } else { stride };
-        let threads = if self.helpers > 1 { Parallelism::Rayon(self.helpers) } else { Parallelism::None };
         // SAFETY: the caller vouches for the tensors.
         #[rustfmt::skip]
-        unsafe {
+        let multiply = |threads| unsafe {
+            let [a, w, sums] = tensors.map(|tensor| with_exposed_provenance_mut::<F>(tensor.address));
             gemm::gemm(
                 m, n, k,
                 sums, any(column, n), any(row, m), kept != 0.0,
@@ -174,5 +173,10 @@ impl CpuPlan {
                 F::of(kept), F::of(alpha), false, false, false, threads,
             );
         };
+        if self.helpers > 1 {
+            in_rayon(|| multiply(Parallelism::Rayon(self.helpers)))
+        } else {
+            multiply(Parallelism::None)
+        }
     }
 }

@@ -1,0 +1,166 @@
+"""Times the Python package and PyTorch in one run, as wall time in an eager loop.
+
+    python python/benchmarks/eager.py --device cuda [ctc margin changing matmul]
+
+A loss's time includes its backward pass. The contenders take turns, and each time is the median of seven trials.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import losshead
+import torch
+import torch.nn.functional as F
+from peers import E4M3, Step, margin_targets, rotating_inputs
+
+CTC = [
+    (150, 64, 28, 40),
+    (800, 32, 32, 200),
+    (400, 64, 1024, 80),
+    (250, 64, 5000, 30),
+    (32, 256, 37, 10),
+    (40, 256, 6625, 12),
+    (4000, 8, 32, 1000),
+    (500, 1, 32, 100),
+]
+MARGIN = [(256, 80, 3), (4096, 1000, 10), (1024, 8921, 16), (256, 32768, 64), (1024, 4096, 1024)]
+CHANGING = [(800, 32, 32, 200), (400, 64, 1024, 80), (250, 64, 5000, 30), (1500, 16, 500, 120), (3000, 32, 32, 700)]
+MATMUL = [(16, 4096, 4096), (512, 1024, 1024), (4096, 50257, 768)]
+# Seconds for one trial, and after which a slow contender is not timed again.
+TRIAL, PATIENCE = 0.02, 1.0
+
+# Each workload's name, our contenders, and the peers.
+Rows = Iterator[tuple[object, dict[str, Step], dict[str, Step]]]
+
+
+def race(steps: dict[str, Step], device: str) -> dict[str, float]:
+    """Microseconds for each step."""
+
+    def seconds(step: Step, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    first = {name: seconds(step, 1) for name, step in steps.items()}
+    is_slow = {name: device == "cpu" and first[name] > PATIENCE for name in steps}
+    times = {name: [first[name] if is_slow[name] else seconds(step, 3)] for name, step in steps.items()}
+    for _, (name, step) in itertools.product(range(7), steps.items()):
+        if sum(times[name]) < PATIENCE:
+            times[name].append(seconds(step, max(1, int(TRIAL / times[name][-1]))))
+    return {name: statistics.median(found[-7:]) * 1e6 for name, found in times.items()}
+
+
+def with_backward(inputs: Iterator[torch.Tensor], loss: Callable[..., torch.Tensor], *labels: Any) -> Step:
+    def step() -> object:
+        input = next(inputs)
+        return torch.autograd.grad(loss(input, *labels), input)
+
+    return step
+
+
+def after_log_softmax(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda logits, *labels: loss(logits.log_softmax(2), *labels)
+
+
+class Nothing(torch.autograd.Function):
+    """The least that a loss in Python can cost."""
+
+    @staticmethod
+    def forward(ctx: Any, input: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(input)
+        return input.new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(ctx.saved_tensors[0])
+
+
+def ctc(device: str) -> Rows:
+    for frames, batch, classes, labels in CTC:
+        step = partial(with_backward, rotating_inputs(frames, batch, classes, device=device))
+        padded, lengths = (
+            torch.randint(1, classes, (batch, labels), device=device),
+            ([frames] * batch, [labels] * batch),
+        )
+        ours = {
+            "logits": step(partial(losshead.ctc_loss, input_kind="logits"), padded, *lengths),
+            "swap": step(after_log_softmax(losshead.ctc_loss), padded, *lengths),
+        }
+        peers = {"PyTorch": step(after_log_softmax(F.ctc_loss), padded, *lengths)}
+        if device == "cuda":
+            peers["with cuDNN"] = step(after_log_softmax(F.ctc_loss), padded.flatten().int().cpu(), *lengths)
+        yield (frames, batch, classes, labels), ours, peers
+
+
+def margin(device: str) -> Rows:
+    for rows, classes, labels in MARGIN:
+        step = partial(with_backward, rotating_inputs(rows, classes, device=device))
+        targets = margin_targets(rows, classes, labels, device)
+        ours = {"ours": step(losshead.multilabel_margin_loss, targets), "empty Function": step(Nothing.apply)}
+        yield (rows, classes, labels), ours, {"PyTorch": step(F.multilabel_margin_loss, targets)}
+
+
+def changing(device: str) -> Rows:
+    """Concatenated targets in 16 batches of different shapes, each at most the given one. A step takes them all."""
+
+    def steps(batches: list[tuple[torch.Tensor, ...]], loss: Callable[..., torch.Tensor], place: str) -> Step:
+        each = [with_backward(itertools.repeat(x), loss, y, *(it.to(place) for it in rest)) for x, y, *rest in batches]
+        return lambda: [step() and None for step in each]
+
+    for shape in CHANGING:
+        batches: list[tuple[torch.Tensor, ...]] = []
+        for size in torch.linspace(0.5, 1, 16).tolist():
+            shares = size * torch.cat([torch.ones(1), torch.rand(shape[1] - 1) / 2 + 0.5])
+            frames, labels = (shares * shape[0]).long(), (shares * shape[3]).long()
+            logits = torch.randn(int(frames[0]), *shape[1:3], device=device, requires_grad=True)
+            batches.append((logits, torch.randint(1, shape[2], (int(labels.sum()),), device=device), frames, labels))
+        loss = partial(losshead.ctc_loss, input_kind="logits")
+        ours = {"device lengths": steps(batches, loss, device), "host lengths": steps(batches, loss, "cpu")}
+        yield shape, ours, {"PyTorch": steps(batches, after_log_softmax(F.ctc_loss), device)}
+
+
+def matmul(device: str) -> Rows:
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    for m, n, k in MATMUL if device == "cuda" else MATMUL[:2]:
+        input, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
+        ours: dict[str, Step] = {"ours": partial(losshead.matmul, input, weight.T, bias=bias)}
+        yield (m, n, k), ours, {"PyTorch": partial(F.linear, input, weight, bias)}
+        if device == "cuda" and n % 16 == 0:
+            a, b, one = input.to(E4M3), weight.to(E4M3).T, torch.ones((), device=device)
+            ours = {"ours": partial(losshead.matmul, a, b, bias=bias, scale_a=one, scale_b=one)}
+            yield (m, n, k, "FP8"), ours, {"PyTorch": partial(torch._scaled_mm, a, b, one, one, bias, out_dtype=dtype)}
+
+
+def main() -> None:
+    groups = {group.__name__: group for group in (ctc, margin, changing, matmul)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    machine = torch.cuda.get_device_name() if arguments.device == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"{machine}, PyTorch {torch.__version__}; times in microseconds")
+    for group in arguments.groups:
+        leads: dict[str, list[float]] = {}
+        print(f"\n{group}")
+        for workload, ours, peers in groups[group](arguments.device):
+            times = race(ours | peers, arguments.device)
+            for name in ours:
+                leads.setdefault(name, []).append(min(times[peer] for peer in peers) / times[name])
+            cells = [f"{name} {times[name]:.0f} ({leads[name][-1]:.1f}x)" for name in ours]
+            cells += [f"{name} {times[name]:.0f}" for name in peers]
+            print(f"  {workload}:", ", ".join(cells), flush=True)
+        for name, found in leads.items():
+            print(f"  {name}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

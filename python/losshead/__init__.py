@@ -1,0 +1,30 @@
+"""Fast, exact and repeatable losses and FP8 matmul for PyTorch, on NVIDIA GPUs and the CPU."""
+
+import importlib.util
+
+from losshead import _native
+from losshead._ctc import CTCLoss, ctc_loss
+from losshead._errors import InputError, check
+from losshead._margin import MultiLabelMarginLoss, multilabel_margin_loss
+from losshead._matmul import matmul
+from losshead._patch import patch
+from losshead._preference import prefer
+from losshead._quantize import quantize
+
+__all__ = [
+    "CTCLoss",
+    "InputError",
+    "MultiLabelMarginLoss",
+    "check",
+    "ctc_loss",
+    "matmul",
+    "multilabel_margin_loss",
+    "patch",
+    "prefer",
+    "quantize",
+]
+__version__: str = _native.VERSION
+
+# torch brings NVIDIA's libraries as pip packages.
+for _folder in getattr(importlib.util.find_spec("nvidia"), "submodule_search_locations", None) or ():
+    _native.add_package_folder(_folder)

@@ -1,0 +1,138 @@
+"""The fused matrix product."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from losshead import _native, _preference
+from losshead._errors import invalid, require_tensors
+from losshead._operator import Operator, refuse_gradients
+
+
+def _allocate(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, has_amax: bool, *_: Any) -> list[Tensor]:
+    product = a.new_empty((*(a.shape[:-2] or b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype)
+    return [product, a.new_empty((), dtype=torch.float32)] if has_amax else [product]
+
+
+def _scale(scales: Tensor | None, rows: int, k_axis: int) -> tuple[str, Tensor] | None:
+    """Tells the scaling from the shape. `k_axis` is -1 for A and -2 for B."""
+    if scales is None:
+        return None
+    if scales.numel() == 1:
+        return "tensor", scales.squeeze()
+    if scales.dim() == 1:
+        return "row", scales
+    if scales.shape[-2:] == (1, 1):
+        return "row", scales.squeeze(-1).expand(-1, rows)
+    if scales.shape[-3 - k_axis] != rows:
+        return "128x128", scales
+    return ("row", scales.squeeze(k_axis)) if scales.shape[k_axis] == 1 else ("1x128", scales)
+
+
+def _fill(
+    outputs: list[Tensor],
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    dtype: torch.dtype,
+    has_amax: bool,
+    bias: Tensor | None,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    scale_out: Tensor | None,
+    alpha: float,
+    beta: float,
+    activation: str | None,
+) -> None:
+    preference = _preference.current()
+    if a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        preference = preference._replace(reduced_precision=True)
+    scales = _scale(scale_a, a.shape[-2], -1), _scale(scale_b, b.shape[-1], -2), scale_out
+    amax = outputs[1] if has_amax else None
+    _native.matmul((outputs[0], amax), preference, (a, b, c, bias), scales, alpha, beta, activation)
+
+
+_MATMUL = Operator(
+    "matmul(Tensor a, Tensor b, Tensor? c, ScalarType dtype, bool has_amax, Tensor? bias, Tensor? scale_a, "
+    "Tensor? scale_b, Tensor? scale_out, float alpha, float beta, str? activation) -> Tensor[]",
+    _allocate,
+    _fill,
+)
+
+
+def _autocast(factor: Tensor, device: str) -> Tensor:
+    is_eligible = factor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return factor.to(torch.get_autocast_dtype(device)) if is_eligible else factor
+
+
+def _with_one_batch_axis(tensor: Tensor | None, batch: torch.Size, rank: int = 2) -> Any:
+    """`rank` dimensions are the operand's own. It copies only if no strides can describe the result."""
+    if tensor is None or tensor.dim() <= rank:
+        return tensor
+    own = tensor.shape[-rank:]
+    return tensor.expand(*batch, *own).reshape(math.prod(batch), *own)
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: Literal["relu", "gelu_tanh"] | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scale_out: Tensor | None = None,
+    amax: Tensor | None = None,
+) -> Tensor:
+    """`scale_out * activation(alpha * a @ b + beta * c + bias)`, for inference.
+
+    Batch dimensions broadcast as in `torch.matmul`. float32 follows `torch.set_float32_matmul_precision`.
+
+    Args:
+        a: `[..., m, k]` or `[k]`.
+        b: `[..., k, n]`, with any strides: a linear layer's is `weight.T`.
+        bias: `[n]`, or `[..., n]` for one in each batch.
+        activation: What is applied after the bias.
+        scale_a: For FP8, float32 scales: one, `[m, 1]`, `[m, k / 128]` or `[m / 128, k / 128]`, rounded up.
+        scale_b: Likewise one, `[1, n]`, `[k / 128, n]` or `[k / 128, n / 128]`.
+        out_dtype: By default that of `a`, or bfloat16 for FP8.
+        c: `[..., m, n]`, or what broadcasts to that.
+        alpha: The factor of the product.
+        beta: The factor of `c`.
+        scale_out: One float32 that an FP8 result is multiplied by before it is rounded.
+        amax: One float32 that receives the greatest magnitude, before `scale_out` and rounding.
+    """
+    given = dict(a=a, b=b, c=c, bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out, amax=amax)
+    require_tensors(**{name: it for name, it in given.items() if it is not None or name in "ab"})
+    refuse_gradients("matmul", **given)
+    if a.dim() == 0 or b.dim() < 2:
+        raise invalid("a, b", f"shapes {list(a.shape)} and {list(b.shape)}", "[..., m, k] and [..., k, n]")
+    if amax is not None and amax.numel() != 1:
+        raise invalid("amax", f"shape {list(amax.shape)}", "a single element")
+    if not a.is_meta and torch.is_autocast_enabled(device := a.device.type):
+        a, b = _autocast(a, device), _autocast(b, device)
+    shape = None
+    if a.dim() != 2 or b.dim() != 2 or c is not None:
+        try:
+            batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            shape = *batch, *a.shape[-2:-1], b.shape[-1]
+            if c is not None:
+                c = c.expand(shape) if a.dim() > 1 else c.expand(shape).unsqueeze(-2)
+            a = a if a.dim() > 1 else a[None]
+            a, b, c, scale_a, scale_b = (_with_one_batch_axis(it, batch) for it in (a, b, c, scale_a, scale_b))
+            bias = _with_one_batch_axis(bias, batch, rank=1)
+        except RuntimeError as error:
+            raise invalid("operands", error, "shapes that broadcast") from None
+    dtype = out_dtype or (torch.bfloat16 if a.dtype.itemsize == 1 else a.dtype)
+    outputs: list[Tensor] = _MATMUL(
+        a, b, c, dtype, amax is not None, bias, scale_a, scale_b, scale_out, alpha, beta, activation
+    )
+    if amax is not None:
+        amax.copy_(outputs[1])
+    return outputs[0] if shape is None else outputs[0].view(shape)
