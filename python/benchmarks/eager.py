@@ -1,11 +1,13 @@
 """Times the Python package and PyTorch in one run, as wall time in an eager loop.
 
-    python python/benchmarks/eager.py --device cuda [ctc margin changing matmul]
+    python python/benchmarks/eager.py --device cuda [ctc margin ...]
 
 A loss's time includes its backward pass. The contenders take turns, and each time is the median of seven trials.
+With --kernels it also gives the sum of each one's kernels and copies, and its peak memory. Liger is timed if installed.
 """
 
 import argparse
+import importlib.util
 import itertools
 import statistics
 import time
@@ -16,7 +18,7 @@ from typing import Any
 import losshead
 import torch
 import torch.nn.functional as F
-from peers import E4M3, Step, margin_targets, rotating_inputs
+from peers import E4M3, Step, extra_mib, gpu_microseconds, margin_targets, rotating_inputs
 
 CTC = [
     (150, 64, 28, 40),
@@ -30,6 +32,16 @@ CTC = [
 ]
 MARGIN = [(256, 80, 3), (4096, 1000, 10), (1024, 8921, 16), (256, 32768, 64), (1024, 4096, 1024)]
 CHANGING = [(800, 32, 32, 200), (400, 64, 1024, 80), (250, 64, 5000, 30), (1500, 16, 500, 120), (3000, 32, 32, 700)]
+ENTROPY = {
+    "cuda": [(16384, 50257), (8192, 32768), (8192, 128256)],
+    "cpu": [(1024, 50257), (1024, 32768), (512, 128256)],
+}
+LINEAR_CTC = [(250, 64, 512, 5000, 30), (40, 256, 128, 6625, 12), (750, 32, 1024, 32768, 100)]
+# The last figure is the share of the tokens that is ignored.
+LINEAR_ENTROPY: dict[str, list[tuple[int, int, int, float]]] = {
+    "cuda": [(16384, 768, 50257, 0), (16384, 1024, 151936, 0), (8192, 4096, 128256, 0), (8192, 4096, 128256, 0.5)],
+    "cpu": [(1024, 768, 50257, 0)],
+}
 MATMUL = [(16, 4096, 4096), (512, 1024, 1024), (4096, 50257, 768)]
 # Seconds for one trial, and after which a slow contender is not timed again.
 TRIAL, PATIENCE = 0.02, 1.0
@@ -127,8 +139,77 @@ def changing(device: str) -> Rows:
         yield shape, ours, {"PyTorch": steps(batches, after_log_softmax(F.ctc_loss), device)}
 
 
+def usual_dtype(device: str) -> torch.dtype:
+    return torch.bfloat16 if device == "cuda" else torch.float32
+
+
+def fused_peers(
+    loss: Callable[..., torch.Tensor], in_liger: str, device: str
+) -> dict[str, Callable[..., torch.Tensor]]:
+    if device == "cpu":
+        return {}
+    torch.compiler.reset()
+    peers = {"torch.compile": torch.compile(loss, dynamic=False)}
+    if importlib.util.find_spec("liger_kernel"):
+        peers["Liger"] = getattr(importlib.import_module("liger_kernel.transformers.functional"), in_liger)
+    return peers
+
+
+def entropy(device: str) -> Rows:
+    for shape, dtype in [((256, 1000), torch.float32), *((it, usual_dtype(device)) for it in ENTROPY[device])]:
+        target = torch.randint(shape[1], shape[:1], device=device)
+        fused = fused_peers(lambda x, y: F.cross_entropy(x.float(), y), "liger_cross_entropy", device)
+        losses: dict[str, Callable[..., torch.Tensor]] = {
+            "ours": losshead.cross_entropy,
+            "PyTorch": F.cross_entropy,
+            **fused,
+        }
+        # Each has its own input, since Liger overwrites it.
+        inputs = (itertools.repeat(torch.randn(shape, device=device, dtype=dtype, requires_grad=True)) for _ in losses)
+        steps = {name: with_backward(next(inputs), loss, target) for name, loss in losses.items()}
+        yield shape, {"ours": steps.pop("ours")}, steps
+
+
+def head_step(layer: tuple[torch.Tensor, ...], loss: Callable[..., torch.Tensor], *labels: Any) -> Step:
+    return lambda: torch.autograd.grad(loss(*layer, *labels), layer)
+
+
+def new_layer(rows: tuple[int, ...], hidden: int, classes: int, device: str) -> tuple[torch.Tensor, ...]:
+    input, weight = (
+        torch.randn(it, device=device, dtype=usual_dtype(device)) for it in ((*rows, hidden), (classes, hidden))
+    )
+    return input.requires_grad_(), (weight * 2 / hidden**0.5).requires_grad_()
+
+
+def linear_ctc(device: str) -> Rows:
+    def unfused(input: torch.Tensor, weight: torch.Tensor, *labels: Any) -> torch.Tensor:
+        return F.ctc_loss(F.linear(input, weight).log_softmax(2, torch.float32), *labels)
+
+    for shape in LINEAR_CTC if device == "cuda" else LINEAR_CTC[:2]:
+        frames, batch, hidden, classes, width = shape
+        step = partial(head_step, new_layer((frames, batch), hidden, classes, device))
+        labels = torch.randint(1, classes, (batch, width), device=device), [frames] * batch, [width] * batch
+        yield shape, {"ours": step(losshead.linear_ctc_loss, *labels)}, {"PyTorch": step(unfused, *labels)}
+
+
+def linear_entropy(device: str) -> Rows:
+    def unfused(input: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(F.linear(input, weight).float(), target)
+
+    for shape in LINEAR_ENTROPY[device]:
+        rows, hidden, classes, ignored = shape
+        step = partial(head_step, new_layer((rows,), hidden, classes, device))
+        target = torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < ignored, -100).to(device)
+        peers = {"PyTorch": unfused, **fused_peers(unfused, "liger_fused_linear_cross_entropy", device)}
+        yield (
+            shape,
+            {"ours": step(losshead.linear_cross_entropy, target)},
+            {name: step(it, target) for name, it in peers.items()},
+        )
+
+
 def matmul(device: str) -> Rows:
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = usual_dtype(device)
     for m, n, k in MATMUL if device == "cuda" else MATMUL[:2]:
         input, weight, bias = (torch.randn(shape, device=device, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
         ours: dict[str, Step] = {"ours": partial(losshead.matmul, input, weight.T, bias=bias)}
@@ -140,10 +221,11 @@ def matmul(device: str) -> Rows:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (ctc, margin, changing, matmul)}
+    groups = {group.__name__: group for group in (ctc, margin, changing, entropy, linear_ctc, linear_entropy, matmul)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--kernels", action="store_true", help="on a GPU, add kernel time and memory")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     machine = torch.cuda.get_device_name() if arguments.device == "cuda" else f"{torch.get_num_threads()} threads"
@@ -158,6 +240,11 @@ def main() -> None:
             cells = [f"{name} {times[name]:.0f} ({leads[name][-1]:.1f}x)" for name in ours]
             cells += [f"{name} {times[name]:.0f}" for name in peers]
             print(f"  {workload}:", ", ".join(cells), flush=True)
+            if arguments.kernels:
+                costs = (
+                    f"{name} {gpu_microseconds(it):.0f}, {extra_mib(it):.0f} MiB" for name, it in (ours | peers).items()
+                )
+                print("    kernels:", "; ".join(costs))
         for name, found in leads.items():
             print(f"  {name}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")
 

@@ -4,7 +4,8 @@
 
 A peer's GPU time is the sum of its kernels and copies, which leaves out the gaps that ours
 includes. Matmul and quantize replay a graph, as we do. A peer's CPU time is wall time, with as many
-threads as ours. Its memory is the least that any peer needs besides its result.
+threads as ours. Its memory is the least that any peer needs besides its result. eager.py has the
+peers of cross-entropy and of the heads.
 """
 
 import argparse
@@ -166,6 +167,8 @@ def time_peers(workload: str, device: str) -> tuple[dict[str, float], float | No
     """Each peer's time, and on a GPU the least extra MiB and the least host time."""
     (operation, *_, dtype_name), sizes = workload.split(), [int(size) for size in re.findall(r"=(\d+)", workload)]
     dtype = DTYPES[dtype_name]
+    if operation not in LOSSES | PRODUCTS:
+        return {}, None, None
     if operation in LOSSES:
         peers, result_bytes = LOSSES[operation](*sizes, device), math.prod(sizes[:-1]) * 4
     else:

@@ -3,7 +3,8 @@
 import importlib.util
 
 from losshead import _native
-from losshead._ctc import CTCLoss, ctc_loss
+from losshead._cross_entropy import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
+from losshead._ctc import CTCLoss, LinearCTCLoss, ctc_loss, linear_ctc_loss
 from losshead._errors import InputError, check
 from losshead._margin import MultiLabelMarginLoss, multilabel_margin_loss
 from losshead._matmul import matmul
@@ -13,10 +14,16 @@ from losshead._quantize import quantize
 
 __all__ = [
     "CTCLoss",
+    "CrossEntropyLoss",
     "InputError",
+    "LinearCTCLoss",
+    "LinearCrossEntropyLoss",
     "MultiLabelMarginLoss",
     "check",
+    "cross_entropy",
     "ctc_loss",
+    "linear_cross_entropy",
+    "linear_ctc_loss",
     "matmul",
     "multilabel_margin_loss",
     "patch",

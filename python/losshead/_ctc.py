@@ -1,6 +1,7 @@
 """CTC loss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -8,37 +9,66 @@ from torch import Tensor
 
 from losshead import _native, _preference
 from losshead._errors import invalid, require_tensors
+from losshead._head import Head
 from losshead._loss import Call, Loss
+from losshead._operator import as_tensor
+from losshead._preference import Preference
 
 InputKind = Literal["log_probs", "logits", "scores"]
 Lengths = Tensor | Sequence[int] | int
 
 
-def _run(call: Call, arguments: tuple[Any, ...]) -> None:
-    _native.ctc_loss(call, _preference.current(), _preference.current_ctc_backend(), arguments)
+def _run(call: Call, preference: Preference, arguments: tuple[Any, ...]) -> None:
+    _native.ctc_loss(call, preference, _preference.current_ctc_backend(), arguments)
 
 
 _CTC = Loss(
     "ctc_loss",
     "Tensor targets, Tensor input_lengths, Tensor target_lengths, SymInt blank, bool zero_infinity, str input_kind",
-    slice(1, 2),
+    lambda shape: shape[1:2],
     _run,
 )
+_HEAD = Head(_CTC)
 
 
 def _integers(tensor: Tensor, input: Tensor) -> Tensor:
     """In a type and a place that the library reads."""
     if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
         tensor = tensor.long()
-    return tensor if tensor.is_cpu or tensor.device == input.device else tensor.to(input.device)
+    if not tensor.is_cpu:
+        return tensor if tensor.device == input.device else tensor.to(input.device)
+    # A compiled graph may be captured, and then nothing may be on the host.
+    if torch.compiler.is_compiling() and _preference.current_ctc_backend() != "cudnn":
+        return tensor.to(input.device, non_blocking=True)
+    return tensor
 
 
 def _lengths(name: str, lengths: Lengths, input: Tensor) -> Tensor | tuple[int, ...]:
-    if isinstance(lengths, Tensor):
-        if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype is torch.bool:
-            raise invalid(name, f"type {lengths.dtype}", "integers")
-        return _integers(lengths if lengths.dim() == 1 else lengths.reshape(-1), input)
-    return tuple(lengths) if isinstance(lengths, Iterable) else (lengths,)
+    """Those on the host are copied, since callers may reuse them before backward."""
+    if not isinstance(lengths, Tensor):
+        lengths = tuple(lengths) if isinstance(lengths, Iterable) else (lengths,)
+        if not torch.compiler.is_compiling():
+            return lengths
+        lengths = as_tensor(lengths)
+    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype is torch.bool:
+        raise invalid(name, f"type {lengths.dtype}", "integers")
+    lengths = lengths if lengths.dim() == 1 else lengths.reshape(-1)
+    return _integers(lengths.clone() if lengths.is_cpu else lengths, input)
+
+
+def _apply(
+    loss: Callable[..., Tensor],
+    input: Tensor,
+    reduction: str,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *options: Any,
+) -> Tensor:
+    lengths = _lengths("input_lengths", input_lengths, input), _lengths("target_lengths", target_lengths, input)
+    if input.dim() == 2:
+        return loss(input.unsqueeze(1), reduction, _integers(targets, input), *lengths, *options).squeeze(0)
+    return loss(input, reduction, _integers(targets, input), *lengths, *options)
 
 
 def ctc_loss(
@@ -68,18 +98,38 @@ def ctc_loss(
         The loss, in float64 for a float64 input and otherwise in float32.
     """
     require_tensors(log_probs=log_probs, targets=targets)
-    is_batched = log_probs.dim() != 2
-    loss = _CTC(
-        log_probs if is_batched else log_probs.unsqueeze(1),
-        reduction,
-        _integers(targets, log_probs),
-        _lengths("input_lengths", input_lengths, log_probs),
-        _lengths("target_lengths", target_lengths, log_probs),
-        blank,
-        bool(zero_infinity),
-        input_kind,
-    )
-    return loss if is_batched else loss.squeeze(0)
+    labels = targets, input_lengths, target_lengths
+    return _apply(_CTC, log_probs, reduction, *labels, blank, bool(zero_infinity), input_kind)
+
+
+def linear_ctc_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    linear_bias: Tensor | None = None,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """`ctc_loss` of the logits `linear(input, linear_weight, linear_bias)`, which never exist whole.
+
+    Args:
+        input: `[frames, batch, hidden]` or `[frames, hidden]`, with any strides.
+        linear_weight: `[classes, hidden]`.
+        targets: As for `ctc_loss`.
+        input_lengths: The frames that each sample uses. If they are on a GPU, the call waits to read them.
+        target_lengths: The labels that each sample has.
+        linear_bias: `[classes]`.
+        blank: The blank's class.
+        reduction: "none", "sum" or "mean". With "none", backward projects again.
+        zero_infinity: Makes a sample that has no path cost 0.
+    """
+    require_tensors(input=input, targets=targets)
+    labels, head = (targets, input_lengths, target_lengths), partial(_HEAD.apply, linear_weight, linear_bias)
+    return _apply(head, input, reduction, *labels, blank, bool(zero_infinity), "logits")
 
 
 class CTCLoss(torch.nn.CTCLoss):
@@ -100,3 +150,37 @@ class CTCLoss(torch.nn.CTCLoss):
         """The loss of a batch."""
         options = self.blank, self.reduction, self.zero_infinity
         return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, input_kind=self.input_kind)
+
+
+class LinearCTCLoss(torch.nn.Module):
+    """A linear layer, `linear`, and CTC loss on its output, as `losshead.linear_ctc_loss`."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = True,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
+        self.blank, self.reduction, self.zero_infinity = blank, reduction, zero_infinity
+
+    def forward(self, input: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
+        """The loss of a batch of features."""
+        return linear_ctc_loss(
+            input,
+            self.linear.weight,
+            targets,
+            input_lengths,
+            target_lengths,
+            linear_bias=self.linear.bias,
+            blank=self.blank,
+            reduction=self.reduction,
+            zero_infinity=self.zero_infinity,
+        )

@@ -8,53 +8,70 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from losshead._operator import LIBRARY, Operator, are_plain, as_operands, is_eager
+from losshead import _preference
+from losshead._operator import LIBRARY, Operator, are_plain, as_operands, is_eager, is_transforming
+from losshead._preference import Preference
 
-# The loss, the gradient, the upstream gradient, and whether a backward pass is running.
-Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool]
+# A head's weight and bias, and their gradients.
+Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+# The loss, the input's gradient, the upstream gradient, whether a backward pass is running, and any head.
+Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool, Layer | None]
+NO_DOUBLE_BACKWARD = "losshead's losses have no double backward"
+
+
+def math_dtype(input: Tensor) -> torch.dtype:
+    return torch.float64 if input.dtype is torch.float64 else torch.float32
+
+
+def is_in_backward() -> bool:
+    """Checkpointing runs forward again there."""
+    return torch._C._current_graph_task_id() != -1
 
 
 class Loss:
     """Its arguments are the input, the reduction and then `parameters`. Only the input has a gradient.
 
-    `samples` picks the dimensions of the input that an unreduced loss keeps.
+    `samples` gives the shape of an unreduced loss from the input's.
     """
 
-    def __init__(self, name: str, parameters: str, samples: slice, run: Callable[[Call, Any], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        parameters: str,
+        samples: Callable[[torch.Size], tuple[int, ...]],
+        run: Callable[[Call, Preference, Any], None],
+    ) -> None:
         def new_loss(input: Tensor, reduction: str, *_: Any) -> Tensor:
-            dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
-            return input.new_empty(input.shape[samples] if reduction == "none" else (), dtype=dtype)
+            return input.new_empty(samples(input.shape) if reduction == "none" else (), dtype=math_dtype(input))
 
         def fill_loss(loss: Tensor, *arguments: Any) -> None:
-            # Checkpointing runs forward again within backward.
-            run((loss, None, None, torch._C._current_graph_task_id() != -1), arguments)
+            run((loss, None, None, is_in_backward(), None), _preference.current(), arguments)
 
         def new_gradient(_upstream: Tensor, input: Tensor, *_: Any) -> Tensor:
             return torch.empty_like(input)
 
         def fill_gradient(gradient: Tensor, upstream: Tensor, *arguments: Any) -> None:
-            run((None, gradient, upstream, True), arguments)
+            run((None, gradient, upstream, True, None), _preference.current(), arguments)
 
         parameters = f"Tensor input, str reduction, {parameters}"
+        self.name, self.parameters, self.run = name, parameters, run
         self.forward = Operator(f"{name}({parameters}) -> Tensor", new_loss, fill_loss)
         self.backward = Operator(
             f"{name}_backward(Tensor upstream, {parameters}) -> Tensor", new_gradient, fill_gradient
         )
-        torch.library.register_autograd(self.forward.registered, self.gradients, setup_context=_save, lib=LIBRARY)
+        torch.library.register_autograd(self.forward.registered, self.gradients, setup_context=save, lib=LIBRARY)
         torch.library.register_autograd(self.backward.registered, _Backward.backward, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Tensor:
         apply: Callable[..., Tensor] = self.forward.registered
         if is_eager() and are_plain(arguments):
             return _apply_eagerly(self, self.forward.compute, *arguments)
-        if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        if is_transforming():
             apply = partial(_Forward.apply, self, self.forward)
         return apply(*as_operands(arguments))
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [
-            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
+        arguments = restore(ctx)
         if torch.is_grad_enabled():
             gradient = _Backward.apply(self.backward, upstream, *arguments)
         else:
@@ -62,9 +79,13 @@ class Loss:
         return gradient, *[None] * (len(arguments) - 1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
     ctx.save_for_backward(*[it if isinstance(it, Tensor) else None for it in inputs])
     ctx.others = [None if isinstance(it, Tensor) else it for it in inputs]
+
+
+def restore(ctx: Any) -> list[Any]:
+    return [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
 
 
 class _Forward(Function):
@@ -77,7 +98,7 @@ class _Forward(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.loss = inputs[0]
-        _save(ctx, inputs[2:], output)
+        save(ctx, inputs[2:], output)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,4 +124,4 @@ class _Backward(Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> None:
-        raise NotImplementedError("losshead's losses have no double backward: use torch's own for second derivatives")
+        raise NotImplementedError(NO_DOUBLE_BACKWARD)

@@ -1,21 +1,14 @@
 """Multilabel margin loss."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from losshead import _native, _preference
+from losshead import _native
 from losshead._errors import require_tensors
-from losshead._loss import Call, Loss
+from losshead._loss import Loss
 
-
-def _run(call: Call, arguments: tuple[Any, ...]) -> None:
-    _native.multilabel_margin_loss(call, _preference.current(), arguments)
-
-
-_MARGIN = Loss("multilabel_margin_loss", "Tensor target", slice(-1), _run)
+_MARGIN = Loss("multilabel_margin_loss", "Tensor target", lambda shape: shape[:-1], _native.multilabel_margin_loss)
 
 
 def multilabel_margin_loss(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from losshead import _native, _preference
 from losshead._errors import invalid, require_tensors
-from losshead._operator import Operator, refuse_gradients
+from losshead._operator import Operator, autocast_dtype, cast, refuse_gradients
 
 
 def _allocate(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, has_amax: bool, *_: Any) -> list[Tensor]:
@@ -16,7 +16,7 @@ def _allocate(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, has_am
     return [product, a.new_empty((), dtype=torch.float32)] if has_amax else [product]
 
 
-def _scale(scales: Tensor | None, rows: int, k_axis: int) -> tuple[str, Tensor] | None:
+def _scale(name: str, scales: Tensor | None, factor: Tensor, k_axis: int) -> tuple[str, Tensor] | None:
     """Tells the scaling from the shape. `k_axis` is -1 for A and -2 for B."""
     if scales is None:
         return None
@@ -24,11 +24,14 @@ def _scale(scales: Tensor | None, rows: int, k_axis: int) -> tuple[str, Tensor] 
         return "tensor", scales.squeeze()
     if scales.dim() == 1:
         return "row", scales
-    if scales.shape[-2:] == (1, 1):
-        return "row", scales.squeeze(-1).expand(-1, rows)
-    if scales.shape[-3 - k_axis] != rows:
-        return "128x128", scales
-    return ("row", scales.squeeze(k_axis)) if scales.shape[k_axis] == 1 else ("1x128", scales)
+    rows, blocks, order = factor.shape[-3 - k_axis], -(-factor.shape[k_axis] // 128), 3 + 2 * k_axis
+    kinds = {(-(-rows // 128), blocks): "128x128", (rows, blocks): "1x128", (rows, 1): "row", (1, 1): "row"}
+    kind = kinds.get((scales.shape[-3 - k_axis], scales.shape[k_axis]))
+    if kind is None:
+        raise invalid(
+            name, f"shape {list(scales.shape)}", " or ".join(str(list(it[::order])) for it in reversed(kinds))
+        )
+    return kind, scales.squeeze(k_axis).expand(*scales.shape[:-2], rows) if kind == "row" else scales
 
 
 def _fill(
@@ -46,10 +49,9 @@ def _fill(
     beta: float,
     activation: str | None,
 ) -> None:
-    preference = _preference.current()
-    if a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        preference = preference._replace(reduced_precision=True)
-    scales = _scale(scale_a, a.shape[-2], -1), _scale(scale_b, b.shape[-1], -2), scale_out
+    preference = _preference.for_products(a.dtype)
+    scale_out = None if scale_out is None else scale_out.squeeze()
+    scales = _scale("scale_a", scale_a, a, -1), _scale("scale_b", scale_b, b, -2), scale_out
     amax = outputs[1] if has_amax else None
     _native.matmul((outputs[0], amax), preference, (a, b, c, bias), scales, alpha, beta, activation)
 
@@ -60,11 +62,6 @@ _MATMUL = Operator(
     _allocate,
     _fill,
 )
-
-
-def _autocast(factor: Tensor, device: str) -> Tensor:
-    is_eligible = factor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    return factor.to(torch.get_autocast_dtype(device)) if is_eligible else factor
 
 
 def _with_one_batch_axis(tensor: Tensor | None, batch: torch.Size, rank: int = 2) -> Any:
@@ -110,13 +107,13 @@ def matmul(
     """
     given = dict(a=a, b=b, c=c, bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out, amax=amax)
     require_tensors(**{name: it for name, it in given.items() if it is not None or name in "ab"})
-    refuse_gradients("matmul", **given)
+    refuse_gradients("`matmul` is for inference", **given)
     if a.dim() == 0 or b.dim() < 2:
         raise invalid("a, b", f"shapes {list(a.shape)} and {list(b.shape)}", "[..., m, k] and [..., k, n]")
-    if amax is not None and amax.numel() != 1:
-        raise invalid("amax", f"shape {list(amax.shape)}", "a single element")
-    if not a.is_meta and torch.is_autocast_enabled(device := a.device.type):
-        a, b = _autocast(a, device), _autocast(b, device)
+    if amax is not None and (amax.numel() != 1 or amax.dtype is not torch.float32):
+        raise invalid("amax", f"shape {list(amax.shape)} of {amax.dtype}", "a single float32")
+    if (narrow := autocast_dtype(a)) is not None:
+        a, b = cast(a, narrow), cast(b, narrow)
     shape = None
     if a.dim() != 2 or b.dim() != 2 or c is not None:
         try:

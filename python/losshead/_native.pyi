@@ -2,15 +2,16 @@ from typing import Any
 
 from torch import Tensor
 
+from losshead._loss import Call
 from losshead._preference import Preference
 
 VERSION: str
 
-_Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool]
 _Scale = tuple[str, Tensor] | None
 
-def ctc_loss(call: _Call, wishes: Preference, backend: str | None, arguments: tuple[Any, ...]) -> None: ...
-def multilabel_margin_loss(call: _Call, wishes: Preference, arguments: tuple[Any, ...]) -> None: ...
+def ctc_loss(call: Call, wishes: Preference, backend: str | None, arguments: tuple[Any, ...]) -> None: ...
+def cross_entropy_loss(call: Call, wishes: Preference, arguments: tuple[Any, ...]) -> None: ...
+def multilabel_margin_loss(call: Call, wishes: Preference, arguments: tuple[Any, ...]) -> None: ...
 def matmul(
     outputs: tuple[Tensor, Tensor | None],
     wishes: Preference,

@@ -1,20 +1,34 @@
 """Reroutes torch's own losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from losshead._change import Change
+from losshead._cross_entropy import cross_entropy
 from losshead._ctc import ctc_loss
 from losshead._margin import multilabel_margin_loss
+from losshead._operator import is_transforming
 
 # In the order of torch's numbers for them.
 _REDUCTIONS = "none", "mean", "sum"
 _OLDEST_GPU = 7, 5
-_torch_ctc_loss: Callable[..., Tensor] = torch.ctc_loss
-_torch_margin_loss: Callable[..., Tensor] = torch._C._nn.multilabel_margin_loss
+# `torch.nn.functional` looks these up at every call.
+_PLACES = (torch, "ctc_loss"), (torch._C._nn, "multilabel_margin_loss"), (torch._C._nn, "cross_entropy_loss")
+
+
+def _routes() -> list[Callable[..., Tensor]]:
+    return [getattr(module, name) for module, name in _PLACES]
+
+
+def _reroute(functions: Sequence[Callable[..., Tensor]]) -> None:
+    for (module, name), function in zip(_PLACES, functions, strict=True):
+        setattr(module, name, function)
+
+
+_torch_ctc_loss, _torch_margin_loss, _torch_cross_entropy = _routes()
 
 
 def _is_served(input: Tensor) -> bool:
@@ -44,17 +58,36 @@ def _margin_loss(input: Tensor, target: Tensor, reduction: int = 1, **keywords: 
     return _torch_margin_loss(input, target, reduction, **keywords)
 
 
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    # Wrappers such as DTensor, and `torch.func` with its higher derivatives, have rules only for torch's.
+    is_ours = (
+        _is_served(input)
+        and not hasattr(input, "__tensor_flatten__")
+        and not is_transforming()
+        and input.is_floating_point()
+        and isinstance(target, Tensor)
+        and not target.is_floating_point()
+        and not input.is_nested
+        and input.numel() > 0
+    )
+    if is_ours:
+        return cross_entropy(input, target, weight, None, ignore_index, None, _REDUCTIONS[reduction], label_smoothing)
+    return _torch_cross_entropy(input, target, weight, reduction, ignore_index, label_smoothing)
+
+
 def patch() -> Change:
-    """Makes torch's CTC and multilabel margin losses ours, until `undo()` or the end of a `with` block.
+    """Makes torch's CTC, multilabel margin and cross-entropy ours, until `undo()` or the end of a `with` block.
 
-    It covers their functions and modules, also where they were imported by name beforehand.
-    Tensors on a device that losshead does not serve stay with torch.
+    It covers their functions and modules, also where they were imported by name beforehand. Tensors on
+    a device that losshead does not serve stay with torch, as does cross-entropy with probabilities for targets.
     """
-    # `torch.nn.functional` looks these two up at every call.
-    before = torch.ctc_loss, torch._C._nn.multilabel_margin_loss
-    _route(_ctc_loss, _margin_loss)
-    return Change(lambda: _route(*before))
-
-
-def _route(ctc: Any, margin: Any) -> None:
-    torch.ctc_loss, torch._C._nn.multilabel_margin_loss = ctc, margin
+    before = _routes()
+    _reroute([_ctc_loss, _margin_loss, _cross_entropy])
+    return Change(lambda: _reroute(before))

@@ -27,6 +27,12 @@ def current() -> Preference:
     return _preference
 
 
+def for_products(dtype: torch.dtype) -> Preference:
+    if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return current()._replace(reduced_precision=True)
+    return current()
+
+
 def current_ctc_backend() -> str | None:
     return _ctc_backend
 
@@ -50,6 +56,8 @@ def prefer(
     """
     if ctc_backend not in (None, "native", "cudnn"):
         raise invalid("ctc_backend", repr(ctc_backend), '"native", "cudnn" or None')
+    if ctc_backend == "cudnn" and not reduced_precision:
+        raise invalid("reduced_precision", False, "True for cuDNN's CTC, which can underflow")
     if workspace_limit is not None and not 0 <= workspace_limit < 2**63:
         raise invalid("workspace_limit", workspace_limit, "a number of bytes")
     limit = None if workspace_limit is None else int(workspace_limit)

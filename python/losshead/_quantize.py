@@ -33,7 +33,7 @@ def quantize(
         scaling: One scale in all, or one for each row, `[..., rows, 1]`.
     """
     require_tensors(input=input)
-    refuse_gradients("quantize", input=input)
+    refuse_gradients("`quantize` is for inference", input=input)
     if input.dim() > 3:
         elements, scales = _QUANTIZE(input.flatten(0, -3), dtype, scaling)
         elements, scales = elements.reshape(input.shape), scales.reshape(input.shape[:-1] if scales.dim() else ())

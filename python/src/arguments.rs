@@ -2,6 +2,7 @@
 
 use crate::dlpack;
 use crate::error::Result;
+use crate::pages::ask_for_huge_pages;
 use losshead::{DType, Device, Error, Precision, Preference, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -47,19 +48,6 @@ pub fn view_mut<'a>(name: &'static str, tensor: &'a Tensor) -> Result<ViewMut<'a
     })
 }
 
-/// A large new tensor has no pages yet, and faulting in small ones takes longer than a loss does.
-fn ask_for_huge_pages(_address: usize, _bytes: usize) {
-    #[cfg(target_os = "linux")]
-    if _bytes >= 4 << 20 {
-        const HUGE_PAGE: usize = 2 << 20;
-        let first = _address.next_multiple_of(HUGE_PAGE);
-        // SAFETY: the range is within the tensor, and this advice changes no contents.
-        unsafe {
-            libc::madvise(first as *mut _, (_address + _bytes - first) / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
-        };
-    }
-}
-
 /// [`view`] or [`view_mut`] for a tensor that may be `None`.
 pub fn optional<'a, 'py, V>(
     make: fn(&'static str, &'a Tensor<'py>) -> Result<V>,
@@ -73,7 +61,7 @@ pub fn optional<'a, 'py, V>(
 pub fn lengths<'a>(name: &'static str, given: &'a Bound<PyAny>, store: &'a mut Vec<i64>) -> Result<View<'a>> {
     let Ok(tuple) = given.cast::<PyTuple>() else { return view(name, given) };
     for length in tuple.iter_borrowed() {
-        store.push(length.extract().map_err(|_| Error::invalid(name, format_args!("{:?}", &*length), "integers"))?);
+        store.push(length.extract().map_err(|_| Error::invalid(name, format_args!("{:?}", *length), "integers"))?);
     }
     Ok(View::from(&*store))
 }

@@ -9,6 +9,16 @@ pyo3::import_exception!(torch, OutOfMemoryError);
 
 pub type Result<T = ()> = std::result::Result<T, Raised>;
 
+/// Gives an argument the name that it has in Python.
+pub fn renamed(names: &'static [(&str, &str)]) -> impl Fn(Error) -> Error {
+    move |mut error| {
+        if let Error::InvalidArgument { argument, .. } = &mut error {
+            *argument = names.iter().find(|(ours, _)| ours == argument).map_or(*argument, |(_, theirs)| theirs);
+        }
+        error
+    }
+}
+
 pub struct Raised(PyErr);
 
 impl Raised {

@@ -4,6 +4,7 @@ mod arguments;
 mod dlpack;
 mod error;
 mod losses;
+mod pages;
 mod products;
 mod streams;
 mod threads;
@@ -15,7 +16,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::losses::{ctc_loss, multilabel_margin_loss};
+    use crate::losses::{cross_entropy_loss, ctc_loss, multilabel_margin_loss};
     #[pymodule_export]
     use crate::products::{matmul, quantize};
     #[pymodule_export]

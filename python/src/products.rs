@@ -1,7 +1,7 @@
 //! Matmul and quantising. Each takes its outputs, then the arguments of its torch operator.
 
 use crate::arguments::{Tensor, Wishes, choice, optional, view, view_mut};
-use crate::error::Result;
+use crate::error::{Result, renamed};
 use crate::streams::{self, Faults};
 use losshead::View;
 use losshead::matmul::{Activation, Addend, Operands, Scaling, multiply};
@@ -44,7 +44,10 @@ pub fn matmul(
         operands.activation =
             choice("activation", name, &[("relu", Activation::Relu), ("gelu_tanh", Activation::GeluTanh)])?;
     }
-    streams::run(a.py(), operands.a.device(), Faults::Ignored, |stream| multiply(&mut operands, wishes.into(), stream))
+    streams::run(a.py(), operands.a.device(), Faults::Ignored, |stream| {
+        let names = &[("a_scale", "scale_a"), ("b_scale", "scale_b"), ("d_scale", "scale_out"), ("d", "out_dtype")];
+        multiply(&mut operands, wishes.into(), stream).map_err(renamed(names))
+    })
 }
 
 #[pyfunction]

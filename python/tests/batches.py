@@ -45,7 +45,14 @@ def margin(device, dtype=torch.float32, batch=3, classes=9):
     return Batch(losshead.multilabel_margin_loss, F.multilabel_margin_loss, input, (target.to(device),))
 
 
-each_loss = pytest.mark.parametrize("make", [ctc, margin])
+def entropy(device, dtype=torch.float32, batch=3, classes=9):
+    input = torch.randn(batch, classes).to(device, dtype).requires_grad_()
+    target = torch.randint(classes, (batch,))
+    target[2:3] = -100
+    return Batch(losshead.cross_entropy, F.cross_entropy, input, (target.to(device),))
+
+
+each_loss = pytest.mark.parametrize("make", [ctc, margin, entropy])
 each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 
 

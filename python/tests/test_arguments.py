@@ -47,11 +47,12 @@ def test_lengths_and_targets_come_in_any_form(device, form, dtype):
         assert_matches(batch, losshead.ctc_loss(batch.input, given.to(dtype), *map(LENGTH_FORMS[form], lengths)))
 
 
-def test_lists_may_change_before_backward(device):
+def test_lengths_on_the_host_may_change_before_backward(device):
     batch = ctc(device)
-    targets, frames, labels = batch.labels[0], *(it.tolist() for it in batch.labels[1:])
+    targets, frames, labels = batch.labels[0], batch.labels[1].tolist(), batch.labels[2].cpu().clone()
     loss = losshead.ctc_loss(batch.input, targets, frames, labels)
     frames.clear()
+    labels.numpy()[:] = 0
     assert_matches(batch, loss)
 
 
@@ -122,6 +123,8 @@ def test_empty_batches_and_targets_have_results(device):
         (dict(input_lengths=[4, 4]), r"`input_lengths`: got shape \[2\]"),
         (dict(input_lengths=[4.0]), "`input_lengths`: got 4.0, expected integers"),
         (dict(target_lengths=torch.tensor([1.0])), "`target_lengths`: got type torch.float32"),
+        (dict(blank=1.0), "`blank`: got 1.0, expected type int"),
+        (dict(reduction=None), "`reduction`: got None, expected type str"),
         (dict(blank=-1), "`blank`: got -1"),
         (dict(blank=3), "`blank`: got 3"),
         (dict(reduction="avg"), '`reduction`: got "avg", expected "none" or "sum" or "mean"'),
@@ -139,7 +142,10 @@ def test_preferences_reach_the_plan_and_are_undone(device):
     batch = ctc(device)
     with losshead.prefer(workspace_limit=16), pytest.raises(losshead.InputError, match="`workspace_limit`: got 16"):
         batch.loss()
-    with losshead.prefer(ctc_backend="cudnn"), pytest.raises(losshead.InputError, match="(?i)cudnn"):
+    with pytest.raises(losshead.InputError, match="`reduced_precision`: got False"):
+        losshead.prefer(ctc_backend="cudnn")
+    pinned = losshead.prefer(ctc_backend="cudnn", reduced_precision=True)
+    with pinned, pytest.raises(losshead.InputError, match="(?i)cudnn"):
         batch.loss()
     with losshead.prefer(tuned=True):
         assert_matches(batch, batch.loss())

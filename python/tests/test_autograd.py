@@ -3,7 +3,7 @@
 import losshead
 import pytest
 import torch
-from batches import assert_matches, assert_near, ctc, each_loss, each_reduction, margin
+from batches import assert_matches, assert_near, ctc, each_loss, each_reduction, entropy, margin
 from torch.utils.checkpoint import checkpoint
 
 
@@ -23,7 +23,11 @@ def test_gradcheck(device, reduction):
 def test_opcheck(device, reduction, dtype):
     speech, row = ctc(device, dtype), margin(device, dtype)
     speech = speech.with_input(speech.input.transpose(0, 1).contiguous().transpose(0, 1))
-    for name, batch, options in ("ctc_loss", speech, (0, False, "logits")), ("multilabel_margin_loss", row, ()):
+    for name, batch, options in [
+        ("ctc_loss", speech, (0, False, "logits")),
+        ("multilabel_margin_loss", row, ()),
+        ("cross_entropy", entropy(device, dtype), (None, -100, 0.1, 0.0, None)),
+    ]:
         arguments = reduction, *batch.labels, *options
         forward, backward = getattr(torch.ops.losshead, name), getattr(torch.ops.losshead, f"{name}_backward")
         upstream = torch.randn_like(forward(batch.input, *arguments))
@@ -127,6 +131,12 @@ def test_compiling_takes_modules_lists_and_the_patch(device):
         assert_matches(
             batch, torch.compile(losshead.CTCLoss(), fullgraph=True, backend="aot_eager")(batch.input, *lists)
         )
+    tokens = entropy(device, torch.bfloat16)
+    with losshead.patch():
+        loss = torch.compile(torch.nn.CrossEntropyLoss(), fullgraph=True, backend="aot_eager")(
+            tokens.input, *tokens.labels
+        )
+    assert_matches(tokens, loss, 8e-3)
     # torch has no bfloat16 CTC, and no narrow targets.
     batch, row = ctc(device, torch.bfloat16), margin(device)
     with losshead.patch():
@@ -139,4 +149,6 @@ def test_compiling_takes_modules_lists_and_the_patch(device):
 def test_meta_tensors_get_shapes():
     batch = ctc("meta")
     loss = batch.loss(reduction="none")
+    with pytest.raises(losshead.InputError, match="`target`: got a meta tensor"):
+        margin("meta").loss(torch.zeros(3, 9))
     assert loss.shape == (3,) and torch.autograd.grad(loss.sum(), batch.input)[0].shape == batch.input.shape

@@ -1,9 +1,11 @@
 """What only a GPU has: streams, graphs, the allocator and late errors."""
 
+import gc
+
 import losshead
 import pytest
 import torch
-from batches import assert_matches, assert_near, ctc, each_loss, margin
+from batches import assert_matches, assert_near, ctc, each_loss, entropy, margin
 from conftest import NEEDS_GPU
 from torch.utils.checkpoint import checkpoint
 
@@ -15,8 +17,7 @@ def step(batch):
     return loss.detach(), torch.autograd.grad(loss, batch.input)[0]
 
 
-@each_loss
-@pytest.mark.parametrize("lengths_on_host", [False, True])
+@pytest.mark.parametrize(("make", "lengths_on_host"), [(ctc, False), (ctc, True), (margin, False), (entropy, False)])
 def test_work_joins_the_current_stream_and_the_host_does_not_wait(make, lengths_on_host):
     batch, stream = make("cuda"), torch.cuda.Stream()
     if lengths_on_host:
@@ -58,6 +59,7 @@ def test_a_graph_holds_an_fp8_layer():
         elements, scales = losshead.quantize(input, scaling="row")
         return losshead.matmul(elements, weight.T, scale_a=scales, scale_b=scale)
 
+    layer()
     with torch.cuda.graph(graph):
         found = layer()
     input.normal_()
@@ -75,10 +77,22 @@ def test_compiled_graphs(make):
         assert_matches(batch, compiled(batch.input, *batch.labels))
 
 
+@pytest.mark.parametrize("form", [torch.Tensor.tolist, torch.Tensor.cpu])
+def test_compiled_graphs_take_lengths_on_the_host(form):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *arguments: losshead.ctc_loss(*arguments) + 0, fullgraph=True, mode="reduce-overhead"
+    )
+    for _ in range(5):
+        batch = ctc("cuda")
+        assert_matches(batch, compiled(batch.input, batch.labels[0], *map(form, batch.labels[1:])))
+
+
 def test_workspace_is_torchs_and_forward_needs_less():
     batch = ctc("cuda", frames=800, batch=32, classes=32, width=200)
 
     def peak(work):
+        gc.collect()
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         work()
@@ -101,7 +115,7 @@ def test_running_out_of_memory_is_torchs_error_and_later_calls_work():
 @pytest.mark.parametrize("is_checked", [False, True])
 def test_a_bad_label_is_raised_once_and_never_in_backward_or_capture(make, is_checked):
     good, bad, graph = make("cuda"), make("cuda"), torch.cuda.CUDAGraph()
-    bad.labels[0][1, 0] = 99
+    bad.labels[0][1].view(-1)[0] = 99
     loss = checkpoint(lambda it: bad.loss(it, reduction="none").sum(), bad.input, use_reentrant=False)
     torch.cuda.synchronize()
     loss.backward(retain_graph=True)

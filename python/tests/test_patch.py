@@ -40,4 +40,4 @@ def test_modules_and_imported_names_are_rerouted_until_undone():
 def test_other_devices_stay_with_torch():
     row = margin("meta")
     with losshead.patch():
-        assert not is_ours(row.theirs(row.input, *row.labels))
+        assert row.theirs(row.input, *row.labels).grad_fn.name() == "MultilabelMarginLossBackward0"

@@ -14,7 +14,9 @@ from batches import assert_near, ctc
 
 
 def in_new_process(code):
-    return subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent, text=True).strip()
+    return subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parent, text=True, timeout=120
+    ).strip()
 
 
 def test_importing_touches_no_cuda():
@@ -70,7 +72,9 @@ def test_other_threads_run_during_a_loss():
         started.set()
         for _ in range(50):
             if not ran_meanwhile:
-                losshead._native.ctc_loss((loss, None, None, False), losshead._preference.current(), None, arguments)
+                losshead._native.ctc_loss(
+                    (loss, None, None, False, None), losshead._preference.current(), None, arguments
+                )
         assert ran_meanwhile
     finally:
         sys.setswitchinterval(interval)
@@ -93,6 +97,21 @@ def test_forked_workers_give_the_parents_bits():
     expected = losses[0]
     loader = torch.utils.data.DataLoader(losses, None, num_workers=2, multiprocessing_context="fork", timeout=60)
     assert [loss.item() for loss in loader] == [expected.item()] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_its_own_threads_for_products():
+    code = """
+import os, torch, losshead
+torch.set_num_threads(2)
+square = torch.tensor([[1.0] * 200] * 200)
+losshead.matmul(square, square)
+if os.fork() == 0:
+    print(losshead.matmul(square, square)[0, 0].item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert in_new_process(code) == "200.0"
 
 
 def train(wrap, samples):

@@ -7,16 +7,28 @@ from batches import assert_near
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 
-FUNCTIONS = {f"nn.functional.{it.__name__}": it for it in (losshead.ctc_loss, losshead.multilabel_margin_loss)}
-MODULES = {torch.nn.CTCLoss: losshead.CTCLoss, torch.nn.MultiLabelMarginLoss: losshead.MultiLabelMarginLoss}
+FUNCTIONS = {
+    f"nn.functional.{it.__name__}": it
+    for it in (losshead.ctc_loss, losshead.multilabel_margin_loss, losshead.cross_entropy)
+}
+MODULES = {
+    torch.nn.CTCLoss: losshead.CTCLoss,
+    torch.nn.MultiLabelMarginLoss: losshead.MultiLabelMarginLoss,
+    torch.nn.CrossEntropyLoss: losshead.CrossEntropyLoss,
+}
 OPERATORS = [it for it in op_db if it.name in FUNCTIONS]
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
 
-def assert_same(ours, theirs, input, *arguments, **options):
+def assert_same(ours, theirs, input, target, *arguments, **options):
+    if target.is_floating_point() and target.shape == input.shape:
+        with pytest.raises(losshead.InputError, match="probabilities"):
+            ours(input, target, *arguments, **options)
+        return
     input, exact = input.detach().requires_grad_(), input.detach().double().requires_grad_()
-    found, expected = ours(input, *arguments, **options), theirs(exact, *arguments, **options)
-    assert_near(found, expected)
+    widened = {name: it.double() if isinstance(it, torch.Tensor) else it for name, it in options.items()}
+    found, expected = ours(input, target, *arguments, **options), theirs(exact, target, *arguments, **widened)
+    assert_near(found.nan_to_num(-1), expected.nan_to_num(-1))
     assert_near(torch.autograd.grad(found.sum(), input)[0], torch.autograd.grad(expected.sum(), exact)[0])
 
 
@@ -40,4 +52,5 @@ def test_module_samples(device, dtype, theirs):
         both = (
             it(*sample.constructor_input.args, **sample.constructor_input.kwargs) for it in (MODULES[theirs], theirs)
         )
-        assert_same(*both, *sample.forward_input.args, **sample.forward_input.kwargs)
+        ours, exact = both
+        assert_same(ours, exact.double(), *sample.forward_input.args, **sample.forward_input.kwargs)

@@ -12,12 +12,16 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod criterion;
 mod losses;
+mod node;
 mod products;
 mod streams;
 mod tensors;
 
-pub use losses::{ctc_loss, multilabel_margin_loss};
+pub use criterion::Linear;
+pub use losses::{cross_entropy, ctc_loss, linear_cross_entropy, linear_ctc_loss, multilabel_margin_loss};
+pub use losshead::cross_entropy::Options as CrossEntropyOptions;
 pub use losshead::ctc::{InputKind, Options as CtcOptions};
 pub use losshead::matmul::{Activation, Scaling};
 pub use losshead::{Precision, Preference, Reduction};

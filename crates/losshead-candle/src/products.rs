@@ -1,7 +1,7 @@
 //! Matmul and quantising, for inference.
 
 use crate::streams::{Faults, with_stream};
-use crate::tensors::{Input, Output};
+use crate::tensors::{Input, Output, untracked, view_of};
 use candle_core::{DType, Error, Result, Shape, Tensor};
 use losshead::Preference;
 use losshead::matmul::{Activation, Addend, Operands, Scaling, multiply};
@@ -97,7 +97,7 @@ impl Matmul<'_> {
             tensors.push((name, tensor.map(|it| with_one_batch_axis(untracked(name, it)?, &batch, rank)).transpose()?));
         }
         let inputs: Vec<_> = tensors.iter().map(|(name, it)| it.as_ref().map(|it| Input::new(name, it))).collect();
-        let views = inputs.iter().map(|input| input.as_ref().map(Input::view).transpose());
+        let views = inputs.iter().map(view_of);
         let [Some(a_view), Some(b_view), c, bias, a_scale, b_scale, d_scale] = views.collect::<Result<Vec<_>>>()?[..]
         else {
             unreachable!("there is one for each that was given");
@@ -134,15 +134,6 @@ pub fn quantize(input: &Tensor, scaling: Scaling) -> Result<(Tensor, Tensor)> {
             .map_err(Error::wrap)
     })?;
     Ok((elements.into_tensor().reshape(whole)?, scales.into_tensor().reshape(of_scales(whole))?))
-}
-
-/// A gradient that stopped here without a word would be a wrong one.
-fn untracked<'a>(name: &'static str, tensor: &'a Tensor) -> Result<&'a Tensor> {
-    if tensor.track_op() {
-        let expected = "one that does not: products are for inference, so `detach` it";
-        return Err(Error::wrap(losshead::Error::invalid(name, "a tensor that tracks gradients", expected)));
-    }
-    Ok(tensor)
 }
 
 /// The last `rank` dimensions are the operand's own.

@@ -54,6 +54,19 @@ impl<'a> Input<'a> {
     }
 }
 
+pub fn view_of<'a>(input: &'a Option<Input>) -> Result<Option<View<'a>>> {
+    input.as_ref().map(Input::view).transpose()
+}
+
+/// A gradient that stopped here without a word would be a wrong one.
+pub fn untracked<'a>(name: &'static str, tensor: &'a Tensor) -> Result<&'a Tensor> {
+    if tensor.track_op() {
+        let expected = "one that does not: it gets no gradient here, so `detach` it";
+        return Err(Error::wrap(losshead::Error::invalid(name, "a tensor that tracks gradients", expected)));
+    }
+    Ok(tensor)
+}
+
 /// Memory that a run fills, and that then becomes a tensor.
 pub struct Output {
     name: &'static str,

@@ -66,6 +66,53 @@ fn ctc_and_its_gradient_match_a_sum_over_paths(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Smoothed and weighted, in candle's own operations. The second row is ignored.
+fn entropy_by_definition(logits: &Tensor, weights: &Tensor) -> Result<Tensor> {
+    let surprises = logits.log_sum_exp(1)?.unsqueeze(1)?.broadcast_sub(logits)?.broadcast_mul(weights)?;
+    let shares = [[0.125f64, 0.125, 0.625, 0.125], [0.0; 4], [0.625, 0.125, 0.125, 0.125]];
+    (surprises * Tensor::new(&shares, logits.device())?)?.sum(1)
+}
+
+fn heads_and_cross_entropy_match_their_definitions(device: &Device) -> Result<()> {
+    let [input, weight, bias] =
+        [&[3, 2, 5][..], &[4, 5], &[4]].map(|shape| Var::from_tensor(&noise(shape, device).unwrap()).unwrap());
+    let (logits, rows) = (input.broadcast_matmul(&weight.t()?)?.broadcast_add(&bias)?, input.i((.., 1))?);
+    let (linear, weights) = (Linear::new(&weight, Some(&bias)), Tensor::new(&[0.5f64, 1.0, 2.0, 3.0], device)?);
+    let (labels, targets) = (Tensor::new(&[2i64, -100, 0], device)?, Tensor::new(&[1u32, 2, 3], device)?);
+    let (frames, lengths) = (Tensor::new(&[3u32, 3], device)?, Tensor::new(&[2u32, 1], &Device::Cpu)?);
+    for reduction in [Reduction::None, Reduction::Sum] {
+        let options = CrossEntropyOptions { reduction, label_smoothing: 0.5, ..Default::default() };
+        let (of_rows, of_speech) =
+            (entropy_by_definition(&logits.i((.., 1))?, &weights)?, ctc_by_paths(&logits, &[&[1, 2], &[3]])?);
+        for (found, expected) in [
+            (cross_entropy(&logits.i((.., 1))?, &labels, Some(&weights), options)?, &of_rows),
+            (linear_cross_entropy(&rows, linear, &labels, Some(&weights), options)?, &of_rows),
+            (
+                linear_ctc_loss(
+                    &input,
+                    linear,
+                    &targets,
+                    &frames,
+                    &lengths,
+                    CtcOptions { reduction, ..Default::default() },
+                )?,
+                &of_speech,
+            ),
+        ] {
+            let expected = if reduction == Reduction::Sum { expected.sum_all()? } else { expected.clone() };
+            assert_near(&found, &expected, 1e-10);
+            let (found, expected) = (found.sqr()?.sum_all()?.backward()?, expected.sqr()?.sum_all()?.backward()?);
+            for variable in [&input, &weight, &bias] {
+                assert_near(found.get(variable).unwrap(), expected.get(variable).unwrap(), 1e-9);
+            }
+        }
+    }
+    let frozen = linear_cross_entropy(&rows, Linear::new(&weight.detach(), None), &labels, None, Default::default())?
+        .backward()?;
+    assert!(frozen.get(&weight).is_none() && frozen.get(&input).is_some());
+    Ok(())
+}
+
 fn an_empty_target_costs_its_blanks(device: &Device) -> Result<()> {
     let (logits, targets) = (Tensor::zeros((3, 1, 4), DType::F32, device)?, Tensor::zeros(0, DType::U32, device)?);
     let (frames, labels) = (Tensor::new(&[3u32], device)?, Tensor::new(&[0u32], device)?);
@@ -186,6 +233,7 @@ macro_rules! on_each_device {
 
 on_each_device!(
     ctc_and_its_gradient_match_a_sum_over_paths,
+    heads_and_cross_entropy_match_their_definitions,
     an_empty_target_costs_its_blanks,
     margin_has_the_known_loss_and_gradient,
     a_bad_label_is_an_error_once,

@@ -1,6 +1,6 @@
 //! `losshead tune`.
 
-use crate::bench::{ctc, margin, matmul};
+use crate::bench::{ctc, entropy, margin, matmul};
 use crate::elements::Float;
 use crate::processor::{Processor, parse_device};
 use crate::progress::Progress;
@@ -18,7 +18,7 @@ pub struct Arguments {
     /// cuda or cuda:N
     #[arg(long, global = true, value_parser = parse_device, default_value = "cuda")]
     device: Device,
-    /// The type of the input [default: f32, but bf16 for matmul]
+    /// The type of the input [default: f32, but bf16 for cross-entropy and matmul]
     #[arg(long, global = true, value_enum)]
     dtype: Option<Float>,
     /// Allow TF32, FP8's fast accumulation and cuDNN's CTC
@@ -47,6 +47,11 @@ enum Operation {
         #[arg(long)]
         narrow: bool,
     },
+    /// Cross-entropy
+    CrossEntropy {
+        #[arg(required = true, value_name = "ROWS,CLASSES")]
+        shapes: Vec<entropy::Shape>,
+    },
     /// A linear layer with a bias
     Matmul {
         #[arg(required = true, value_name = "M,N,K")]
@@ -74,6 +79,9 @@ pub fn run(arguments: &Arguments) -> Result<String> {
         }
         Operation::Margin { shapes, narrow } => {
             each(shapes, |shape, step| tune::race(shape.problem(dtype(DType::F32), *narrow), preference, stream, step))
+        }
+        Operation::CrossEntropy { shapes } => {
+            each(shapes, |shape, step| tune::race(shape.problem(dtype(DType::Bf16)), preference, stream, step))
         }
         Operation::Matmul { shapes, fp8 } => {
             each(shapes, |shape, step| tune::race(shape.problem(dtype(DType::Bf16), *fp8), preference, stream, step))

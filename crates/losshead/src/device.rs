@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cuda")]
 use crate::cuda;
+use crate::tensor::Tensor;
 use crate::{DType, Error, Result, ViewMut};
 use std::fmt;
 
@@ -100,6 +101,54 @@ impl Stream {
             Queue::Cpu => Ok(false),
             #[cfg(feature = "cuda")]
             Queue::Cuda(queue) => queue.is_capturing(),
+        }
+    }
+
+    /// The elements of a matrix of integers, row by row. For one on a GPU it waits for the stream.
+    ///
+    /// # Safety
+    ///
+    /// The tensor must be bound to the stream, with this shape.
+    pub(crate) unsafe fn read_integers(&self, tensor: Tensor, [rows, columns]: [usize; 2]) -> Result<Vec<i64>> {
+        let read = |host: Tensor| {
+            // SAFETY: each index is within the shape, of the tensor or of its copy.
+            let of_row = move |row| (0..columns).map(move |column| unsafe { host.integer(row, column) });
+            (0..rows).flat_map(of_row).collect()
+        };
+        match &self.0 {
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(queue) if !tensor.on_host && rows * columns > 0 => {
+                let bytes = tensor.address_of([rows - 1, columns - 1, 0]) + tensor.dtype.size() - tensor.address;
+                let mut copy = bytemuck::try_zeroed_vec::<i64>(bytes.div_ceil(size_of::<i64>()))
+                    .map_err(|()| Error::OutOfMemory { device: Device::Cpu, bytes })?;
+                // SAFETY: these bytes run from the tensor's first element to its last.
+                queue.gpu.enter(|| unsafe {
+                    queue.read(tensor.address, &mut bytemuck::cast_slice_mut(&mut copy)[..bytes])
+                })?;
+                Ok(read(Tensor { address: copy.as_ptr().expose_provenance(), ..tensor }))
+            }
+            _ => Ok(read(tensor)),
+        }
+    }
+
+    /// The address at which the stream's device finds these values. On a GPU they are copied to `_room`.
+    ///
+    /// # Safety
+    ///
+    /// On a GPU, `_room` must be the address of enough of its memory.
+    pub(crate) unsafe fn place_integers(&self, values: &[i64], _room: usize) -> Result<usize> {
+        let address = values.as_ptr().expose_provenance();
+        match &self.0 {
+            Queue::Cpu => Ok(address),
+            #[cfg(feature = "cuda")]
+            Queue::Cuda(queue) => {
+                let mut tensor = Tensor { address, dtype: DType::I64, on_host: true, strides: [0, 1, 0] };
+                // SAFETY: the tensor is the slice, and the caller vouches for the room.
+                queue.gpu.enter(|| unsafe {
+                    queue.move_to_device(&mut [("lengths", &mut tensor, [1, values.len()])], _room)
+                })?;
+                Ok(_room)
+            }
         }
     }
 

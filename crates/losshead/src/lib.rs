@@ -29,12 +29,14 @@
 //! - `cudarc`: views and streams from cudarc's buffers and streams.
 
 pub mod cpu;
+pub mod cross_entropy;
 pub mod ctc;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
 mod dtype;
 mod error;
+pub mod head;
 mod loss;
 pub mod matmul;
 pub mod multilabel_margin;

@@ -34,7 +34,7 @@ pub struct Request<'a> {
 pub(crate) trait Definition: Loss {
     const OPERATION: Operation;
     /// The batch's tensors other than the input, bound.
-    type Labels;
+    type Labels: Copy;
     type Cpu: CpuEngine<Self> + Clone;
     #[cfg(feature = "cuda")]
     type Cuda: CudaEngine<Self> + Rehearsal<Self> + Clone;
@@ -51,6 +51,7 @@ pub(crate) trait Definition: Loss {
 }
 
 /// The arguments of one run, checked against its problem. Classes are the third dimension.
+#[derive(Clone, Copy)]
 pub(crate) struct Run<L: Definition> {
     pub input: Tensor,
     pub labels: L::Labels,
@@ -59,6 +60,47 @@ pub(crate) struct Run<L: Definition> {
     pub loss: Option<Tensor>,
     pub gradient: Option<Tensor>,
     pub workspace: usize,
+    /// A head runs its loss on one part of the batch at a time. `input` and `gradient` then hold only that part.
+    pub window: Option<Window>,
+}
+
+/// A part of a batch. The windows of one batch come in order, and share a workspace.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    /// Samples are counted among those that are kept. The first window is empty, and only prepares.
+    pub first: usize,
+    pub count: usize,
+    /// The address of the i64s that say which rows were kept, or zero if all were. Each loss has its own form.
+    pub table: usize,
+    pub is_first: bool,
+    /// It writes a reduced loss, and reports a bad sample.
+    pub is_last: bool,
+}
+
+impl<L: Definition> Run<L> {
+    /// The loss as one for each sample, or as the reduced one.
+    #[cfg(feature = "cuda")]
+    pub fn losses(&self, reduction: Reduction) -> (Option<Tensor>, Option<Tensor>) {
+        if reduction == Reduction::None { (self.loss, None) } else { (None, self.loss) }
+    }
+
+    /// The whole batch, if there is no window.
+    pub fn part(&self, samples: usize) -> Window {
+        self.window.unwrap_or(Window { first: 0, count: samples, table: 0, is_first: true, is_last: true })
+    }
+}
+
+/// An entry of a table of i64s, or without a table the index itself.
+///
+/// # Safety
+///
+/// The address must be zero, or that of a table on the host that has this entry.
+pub(crate) unsafe fn table_entry(table: usize, index: usize) -> usize {
+    if table == 0 {
+        return index;
+    }
+    // SAFETY: the caller vouches for it.
+    unsafe { std::ptr::with_exposed_provenance::<i64>(table).add(index).read() as usize }
 }
 
 /// A loss's back end on one device.
@@ -68,6 +110,11 @@ pub(crate) trait Engine: Debug + Send + Sync {
 
     fn backend(&self) -> Backend {
         Backend::Native
+    }
+
+    /// Where a first window leaves the f64 that every gradient is divided by, if the labels decide that.
+    fn divisor_at(&self, _workspace: usize) -> Option<usize> {
+        None
     }
 
     /// What is left of the promise that our own kernels make.
@@ -104,7 +151,7 @@ pub(crate) trait CudaEngine<L: Definition>: Engine + Sized {
 #[allow(private_bounds, reason = "only this crate defines losses")]
 pub struct LossPlan<L: Definition> {
     problem: L,
-    target: Target,
+    pub(crate) target: Target,
     engine: Placed<L>,
 }
 
@@ -132,6 +179,18 @@ impl<L: Definition> LossPlan<L> {
         problem: L,
         device: Device,
         preference: Preference,
+        candidate: Option<&str>,
+    ) -> Result<Self> {
+        let plan = Self::nearest(problem, device, preference, candidate)?;
+        preference.admit_workspace(plan.workspace_size())?;
+        Ok(plan)
+    }
+
+    /// The plan within the workspace limit, or else the smallest.
+    pub(crate) fn nearest(
+        problem: L,
+        device: Device,
+        preference: Preference,
         _candidate: Option<&str>,
     ) -> Result<Self> {
         problem.check()?;
@@ -143,7 +202,6 @@ impl<L: Definition> LossPlan<L> {
         };
         let plan = Self { problem, target, engine };
         preference.admit_backend(L::OPERATION, plan.engine().backend())?;
-        preference.admit_workspace(plan.workspace_size())?;
         Ok(plan)
     }
 
@@ -175,7 +233,7 @@ impl<L: Definition> LossPlan<L> {
         }
     }
 
-    fn workspace_for(&self, gradient: bool) -> usize {
+    pub(crate) fn workspace_for(&self, gradient: bool) -> usize {
         self.engine().workspace_size(gradient)
     }
 
@@ -243,19 +301,11 @@ impl<L: Definition> LossPlan<L> {
     ) -> Result {
         self.target.admit(stream)?;
         let problem = &self.problem;
-        let (storage, math) = (&[problem.dtype()], &[problem.dtype().math()]);
-        let (input_shape, per_sample) = (problem.input_shape(), [problem.samples()]);
+        let (storage, input_shape) = (&[problem.dtype()], problem.input_shape());
         let input_shape = input_shape.as_ref();
-        let loss_shape: &[usize] = if problem.reduction() == Reduction::None { &per_sample } else { &[] };
 
         let input = L::input(batch).bind(Wanted::new("input", storage, input_shape), stream)?;
-        let upstream = upstream
-            .map(|view| {
-                let shape = if matches!(view.shape(), [] | [1]) { &[] } else { loss_shape };
-                view.bind(Wanted::new("upstream", math, shape), stream)
-            })
-            .transpose()?;
-        let loss = loss.map(|view| view.bind(Wanted::new("loss", math, loss_shape), stream)).transpose()?;
+        let [upstream, loss] = self.bind_per_sample(upstream, loss, stream)?;
         let gradient =
             gradient.map(|view| view.bind(Wanted::new("gradient", storage, input_shape), stream)).transpose()?;
         let workspace = workspace.bind_workspace(self.workspace_for(gradient.is_some()), stream)?;
@@ -270,17 +320,43 @@ impl<L: Definition> LossPlan<L> {
                 loss: tensor(&loss),
                 gradient: tensor(&gradient).map(as_rows),
                 workspace: workspace.tensor.address,
+                window: None,
             };
             // SAFETY: `run` was bound to this problem and device, and its guards outlive the call.
-            unsafe {
-                match (&self.engine, &stream.0) {
-                    (Placed::Cpu(engine, level), Queue::Cpu) => engine.run(problem, &run, *level),
-                    #[cfg(feature = "cuda")]
-                    (Placed::Cuda(engine), Queue::Cuda(queue)) => queue.gpu.enter(|| engine.run(problem, &run, queue)),
-                    #[cfg(feature = "cuda")]
-                    _ => unreachable!("the devices were compared above"),
-                }
-            }
+            unsafe { self.run_bound(&run, stream) }
         })
+    }
+
+    /// Binds the upstream gradient and the loss.
+    pub(crate) fn bind_per_sample<'s, 'a: 's>(
+        &self,
+        upstream: Option<View<'s>>,
+        loss: Option<ViewMut<'a>>,
+        stream: &'s Stream,
+    ) -> Result<[Option<Bound<'s>>; 2]> {
+        let (math, per_sample) = (&[self.problem.dtype().math()], [self.problem.samples()]);
+        let loss_shape: &[usize] = if self.problem.reduction() == Reduction::None { &per_sample } else { &[] };
+        let upstream = upstream.map(|view| {
+            let shape = if matches!(view.shape(), [] | [1]) { &[] } else { loss_shape };
+            view.bind(Wanted::new("upstream", math, shape), stream)
+        });
+        let loss = loss.map(|view| view.bind(Wanted::new("loss", math, loss_shape), stream));
+        Ok([upstream.transpose()?, loss.transpose()?])
+    }
+
+    /// # Safety
+    ///
+    /// `run` must be bound to this plan's problem and to the stream, which is on the plan's device.
+    pub(crate) unsafe fn run_bound(&self, run: &Run<L>, stream: &Stream) -> Result {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match (&self.engine, &stream.0) {
+                (Placed::Cpu(engine, level), Queue::Cpu) => engine.run(&self.problem, run, *level),
+                #[cfg(feature = "cuda")]
+                (Placed::Cuda(engine), Queue::Cuda(queue)) => queue.gpu.enter(|| engine.run(&self.problem, run, queue)),
+                #[cfg(feature = "cuda")]
+                _ => unreachable!("the plan is for the stream's device"),
+            }
+        }
     }
 }

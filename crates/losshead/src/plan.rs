@@ -11,7 +11,8 @@ pub enum Reduction {
     None,
     /// Their sum.
     Sum,
-    /// Their mean, with the divisor that PyTorch uses for the operation. Zero for an empty batch.
+    /// Their mean, with the divisor that PyTorch uses for the operation. For an empty batch it is zero,
+    /// but NaN for cross-entropy.
     #[default]
     Mean,
 }
@@ -133,6 +134,12 @@ pub enum Operation {
     Matmul,
     /// [`crate::quantize`].
     Quantize,
+    /// [`crate::cross_entropy`].
+    CrossEntropy,
+    /// CTC in a [`crate::head`].
+    LinearCtc,
+    /// Cross-entropy in a [`crate::head`].
+    LinearCrossEntropy,
 }
 
 impl fmt::Display for Operation {
@@ -142,6 +149,9 @@ impl fmt::Display for Operation {
             Self::MultilabelMargin => "multilabel_margin",
             Self::Matmul => "matmul",
             Self::Quantize => "quantize",
+            Self::CrossEntropy => "cross_entropy",
+            Self::LinearCtc => "linear_ctc",
+            Self::LinearCrossEntropy => "linear_cross_entropy",
         })
     }
 }

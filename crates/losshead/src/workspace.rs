@@ -52,7 +52,6 @@ impl Regions {
 }
 
 impl Region {
-    #[cfg(feature = "cuda")]
     pub fn bytes(self) -> usize {
         self.bytes
     }

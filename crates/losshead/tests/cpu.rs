@@ -8,7 +8,7 @@ use suite::{Rig, ctc::Case};
 
 suite::everywhere!(InstructionSet::available().map(Rig::cpu));
 suite::at_full_size!(InstructionSet::available().map(Rig::cpu));
-suite::tests!([Rig::cpu(InstructionSet::fastest())], [#[ignore = "needs 9 GB"]], ctc::large::{more_than_two_billion_elements});
+suite::tests!([Rig::cpu(InstructionSet::fastest())], [#[ignore = "needs 9 GB"]], ctc::large::{more_than_two_billion_elements} entropy::known::{entropy_of_two_billion_logits});
 suite::tests!(InstructionSet::available().map(Rig::cpu), [#[ignore = "needs LOSSHEAD_VECTORS"]], ctc::large::{outside_vectors_agree});
 
 #[test]

@@ -14,7 +14,7 @@ use std::str::FromStr;
 
 /// Frames, batch, classes and labels.
 #[derive(Clone, Copy)]
-pub struct Shape([usize; 4]);
+pub struct Shape(pub [usize; 4]);
 
 /// Speech in characters and in word pieces, text recognition, a long recording, and one utterance.
 pub const STANDARD: [Shape; 8] = [
@@ -54,6 +54,15 @@ impl Shape {
     pub fn problem(self, dtype: DType) -> Problem {
         let Self([frames, batch, classes, width]) = self;
         Problem { dtype, frames, batch, classes, targets: Targets::Padded { width }, options: Options::default() }
+    }
+
+    /// Padded targets and both lengths, with the share of the frames that is used.
+    pub fn integers(self, arguments: &Arguments) -> ([Vec<i64>; 3], f64) {
+        let (Self([frames, batch, classes, labels]), mut rng) = (self, SmallRng::seed_from_u64(0));
+        let targets = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
+        let shares = arguments.shares(batch, &mut rng);
+        let lengths = |full: usize| shares.iter().map(|share| (full as f64 * share) as i64).collect();
+        ([targets, lengths(frames), lengths(labels)], shares.iter().sum::<f64>() / batch as f64)
     }
 }
 
@@ -101,11 +110,7 @@ impl Benchmark for Shape {
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let plan = plan?;
 
-        let mut rng = SmallRng::seed_from_u64(0);
-        let targets: Vec<_> = (0..batch * labels).map(|_| rng.random_range(1..classes as i64)).collect();
-        let shares = arguments.shares(batch, &mut rng);
-        let lengths = |full: usize| shares.iter().map(|share| (full as f64 * share) as i64).collect();
-        let integers = [targets, lengths(frames), lengths(labels)];
+        let (integers, read) = self.integers(arguments);
         let [targets, input_lengths, target_lengths] =
             integers.each_ref().map(|it| processor.upload(&Elements::new(it)));
         let (targets, input_lengths, target_lengths) = (targets?, input_lengths?, target_lengths?);
@@ -116,7 +121,7 @@ impl Benchmark for Shape {
             planning,
             workspace_bytes: plan.workspace_size(),
             elements: frames * batch * classes,
-            read: shares.iter().sum::<f64>() / batch as f64,
+            read,
             latency: if stream.device() == Device::Cpu { 0.0 } else { frames as f64 * FRAME_LATENCY },
         };
         let sizes = [frames, batch, classes];

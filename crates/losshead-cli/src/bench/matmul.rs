@@ -13,7 +13,7 @@ use std::str::FromStr;
 
 /// M, N and K.
 #[derive(Clone, Copy)]
-pub struct Shape([usize; 3]);
+pub struct Shape(pub [usize; 3]);
 
 /// Decoding, a small layer, a large one, a cube, and GPT-2's odd vocabulary.
 pub const FOR_GPU: [Shape; 5] = [
@@ -55,6 +55,15 @@ impl Shape {
         let scale = fp8.then_some((Scaling::Tensor, Storage::new(DType::F32, [0; 3])));
         (problem.a_scale, problem.b_scale) = (scale, scale);
         problem
+    }
+
+    /// The time of the back end's library.
+    pub fn bare_time(self, arguments: &Arguments, processor: &Processor) -> Result<f64> {
+        match (processor.stream.device(), arguments.product_dtype(processor)) {
+            (Device::Cpu, DType::F64) => crate_time::<f64>(self, processor),
+            (Device::Cpu, _) => crate_time::<f32>(self, processor),
+            _ => Ok(Layer::new(self, arguments, processor)?.time(processor)?.processor),
+        }
     }
 }
 
@@ -138,12 +147,11 @@ impl Benchmark for Shape {
         let mut layer = Layer::new(*self, arguments, processor)?;
         let first_run = timing::first_run(processor, || layer.run(0, processor))?;
         let (times, sku) = (layer.time(processor)?, layer.plan.sku());
-        let (floor, bound) = match (processor.stream.device(), sku.dtype) {
-            (Device::Cpu, DType::F64) => (crate_time::<f64>(*self, processor)?, "gemm"),
-            (Device::Cpu, _) => (crate_time::<f32>(*self, processor)?, "gemm"),
+        let (floor, bound) = match processor.stream.device() {
+            Device::Cpu => (self.bare_time(arguments, processor)?, "gemm"),
             _ => {
                 let terms = |shape: Shape| shape.0.iter().map(|&size| size as f64).product::<f64>();
-                let reference = Layer::new(AT_FULL_RATE, arguments, processor)?.time(processor)?.processor;
+                let reference = AT_FULL_RATE.bare_time(arguments, processor)?;
                 let arithmetic = reference * terms(*self) / terms(AT_FULL_RATE);
                 let memory = timing::traffic_time(processor, layer.bytes)?;
                 if memory > arithmetic { (memory, "memory") } else { (arithmetic, "rate") }

@@ -1,8 +1,10 @@
 //! `losshead bench`. `docs/performance.md` describes the method.
 
 pub mod ctc;
+pub mod entropy;
 #[cfg(feature = "cuda")]
 mod gpu_timing;
+mod head;
 mod loss;
 pub mod margin;
 pub mod matmul;
@@ -32,19 +34,28 @@ pub struct Arguments {
     /// Time multilabel margin at this size; may be repeated
     #[arg(long, value_name = "ROWS,CLASSES,LABELS")]
     margin: Vec<margin::Shape>,
+    /// Time cross-entropy at this size; may be repeated
+    #[arg(long, value_name = "ROWS,CLASSES")]
+    cross_entropy: Vec<entropy::Shape>,
+    /// Time the CTC head at this size; may be repeated
+    #[arg(long, value_name = "FRAMES,BATCH,HIDDEN,CLASSES,LABELS")]
+    linear_ctc: Vec<head::CtcShape>,
+    /// Time the cross-entropy head at this size; may be repeated
+    #[arg(long, value_name = "ROWS,HIDDEN,CLASSES")]
+    linear_cross_entropy: Vec<head::EntropyShape>,
     /// Time a linear layer with a bias at this size; may be repeated
     #[arg(long, value_name = "M,N,K")]
     matmul: Vec<matmul::Shape>,
     /// Time quantising at this size; may be repeated
     #[arg(long, value_name = "ROWS,COLUMNS")]
     quantize: Vec<quantize::Shape>,
-    /// The type of the input [default: f32, but bf16 for matmul and quantize on a GPU]
+    /// The type of the input [default: f32, but on a GPU bf16 for all except CTC and margin]
     #[arg(long, value_enum)]
     dtype: Option<Float>,
     /// Give matmul E4M3 factors; --dtype is then its output's
     #[arg(long)]
     fp8: bool,
-    /// Give samples random lengths, from half of the full ones up
+    /// Give samples random lengths, from half of the full ones up, or ignore half the rows
     #[arg(long)]
     ragged: bool,
     /// Lay CTC's input out as [batch, frames, classes]
@@ -68,6 +79,9 @@ pub struct Arguments {
 enum Operation {
     Ctc,
     Margin,
+    CrossEntropy,
+    LinearCtc,
+    LinearCrossEntropy,
     Matmul,
     Quantize,
 }
@@ -82,12 +96,28 @@ impl Arguments {
         fn listed<B: Benchmark>(shapes: &[B]) -> Vec<&dyn Benchmark> {
             shapes.iter().map(|shape| shape as _).collect()
         }
-        let given = [listed(&self.ctc), listed(&self.margin), listed(&self.matmul), listed(&self.quantize)].concat();
+        let given = [
+            listed(&self.ctc),
+            listed(&self.margin),
+            listed(&self.cross_entropy),
+            listed(&self.linear_ctc),
+            listed(&self.linear_cross_entropy),
+            listed(&self.matmul),
+            listed(&self.quantize),
+        ]
+        .concat();
         let takes_all = given.is_empty() && self.operations.is_empty();
+        let on_cpu = device == Device::Cpu;
         let standard = [
             (Operation::Ctc, listed(&ctc::STANDARD)),
             (Operation::Margin, listed(&margin::STANDARD)),
-            (Operation::Matmul, listed(if device == Device::Cpu { &matmul::FOR_CPU } else { &matmul::FOR_GPU })),
+            (Operation::CrossEntropy, listed(if on_cpu { &entropy::FOR_CPU } else { &entropy::FOR_GPU })),
+            (Operation::LinearCtc, listed(if on_cpu { &head::CTC_FOR_CPU } else { &head::CTC_FOR_GPU })),
+            (
+                Operation::LinearCrossEntropy,
+                listed(if on_cpu { &head::ENTROPY_FOR_CPU } else { &head::ENTROPY_FOR_GPU }),
+            ),
+            (Operation::Matmul, listed(if on_cpu { &matmul::FOR_CPU } else { &matmul::FOR_GPU })),
             (Operation::Quantize, listed(&quantize::STANDARD)),
         ];
         let chosen = standard.into_iter().filter(|(operation, _)| takes_all || self.operations.contains(operation));
@@ -165,10 +195,11 @@ pub fn run(arguments: &Arguments) -> Result<String> {
 impl Report {
     fn table(&self) -> String {
         let optional = |time: Option<f64>| time.map_or("-".into(), |time| format!("{time:.1}"));
+        let width = self.rows.iter().map(|row| row.workload.len()).fold("workload".len(), usize::max);
         let mut lines = vec![
             format!("{}: microseconds, with the gradient for a loss", self.device),
             format!(
-                "{:<38}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}{:>10}",
+                "{:<width$}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}{:>10}",
                 "workload", "time", "floor", "bound", "host", "first call", "workspace MiB", "cuDNN"
             ),
         ];
@@ -176,7 +207,7 @@ impl Report {
             let (host, cudnn) = (optional(*host), optional(*cudnn));
             let workspace = *workspace_bytes as f64 / f64::from(1 << 20);
             lines.push(format!(
-                "{workload:<38}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}\
+                "{workload:<width$}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}\
                  {first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
             ));
         }

@@ -56,6 +56,9 @@ fn bench_reports_each_workload_beside_its_floor() {
         "--fp8",
         "--quantize",
         "2,9",
+        "--cross-entropy=4,9",
+        "--linear-ctc=6,2,3,9,1",
+        "--linear-cross-entropy=4,3,9",
     ];
     let report = json(&arguments);
     let rows = report["rows"].as_array().unwrap();
@@ -66,6 +69,9 @@ fn bench_reports_each_workload_beside_its_floor() {
             "ctc T=30 B=2 C=9 L=4 bf16",
             "ctc T=5 B=1 C=3 L=0 bf16",
             "margin N=3 C=40 P=5 bf16",
+            "cross-entropy N=4 C=9 bf16",
+            "linear-ctc T=6 B=2 H=3 C=9 L=1 bf16",
+            "linear-cross-entropy N=4 H=3 C=9 bf16",
             "matmul M=3 N=5 K=7 f8e4m3",
             "quantize M=2 K=9 bf16"
         ]

@@ -144,6 +144,21 @@ pub trait Vector<S: Simd>: SimdFloat<S, Element: Real> {
         power.simd_lt(least).select(Self::of(simd, 0.0), result)
     }
 
+    /// tanh x, within 4 ULP, and unspecified for NaN. It is -m / (2 + m) for m = e^(-2 |x|) - 1, in which nothing cancels.
+    #[inline(always)]
+    fn tanh(self) -> Self {
+        let (simd, series) = (self.token(), <Self::Element as Real>::EXP2_SERIES);
+        let power = (self.abs() * Self::of(simd, -2.0 * LOG2_E)).max(Self::of(simd, -60.0));
+        let whole = power.round_ties_even();
+        let (fraction, scale, one) = (power - whole, whole.power_of_two(), Self::of(simd, 1.0));
+        let mut sum = Self::of(simd, series[0]);
+        for &coefficient in &series[1..series.len() - 1] {
+            sum = sum.mul_add(fraction, Self::of(simd, coefficient));
+        }
+        let less_one = (sum * fraction).mul_add(scale, scale - one);
+        (less_one / (less_one + one + one)).copysign(self)
+    }
+
     /// Each lane's lower neighbour, where `below` is the vector before this one.
     #[inline(always)]
     fn lower_neighbors(self, below: Self) -> Self {
@@ -175,6 +190,7 @@ mod tests {
             let x = splat(least * (f64::from(step) / 20_001.0).powi(3));
             let exact = x[0].widened().exp();
             assert!(ulps(x.exp_of_nonpositive(), exact) <= 1.5 - 1.25 * x[0].widened(), "{x:?}");
+            assert!(step == 0 || ulps(x.tanh(), x[0].widened().tanh()) <= 4.0, "{x:?}");
             assert_eq!(splat(exact).binary_exponent()[0].widened(), F::of(exact).widened().log2().floor());
         }
         assert_eq!(splat(0.0).exp_of_nonpositive()[0], F::of(1.0));

@@ -15,6 +15,8 @@ const RUN_BYTES: usize = 1024;
 pub struct Samples {
     /// A `usize` for each sample, which is the loss's to use.
     pub notes: Region,
+    /// An f64, likewise.
+    pub divisor: Region,
     losses: Region,
     head: Regions,
     pub workers: usize,
@@ -24,7 +26,8 @@ impl Samples {
     pub fn new(samples: usize, threads: usize) -> Result<Self> {
         let mut head = Regions::default();
         let (notes, losses) = (head.add(&[samples, size_of::<usize>()])?, head.add(&[samples, size_of::<f64>()])?);
-        Ok(Self { notes, losses, head, workers: threads.min(samples).max(1) })
+        let divisor = head.add(&[size_of::<f64>()])?;
+        Ok(Self { notes, divisor, losses, head, workers: threads.min(samples).max(1) })
     }
 
     /// Keeps as many workers, each with a part of `bytes`, as fit within `limit`, and at least one.
@@ -39,7 +42,8 @@ impl Samples {
         self.head.size().saturating_add(self.workers.saturating_mul(bytes))
     }
 
-    /// Calls `solve(part, sample, scale)` for each sample, and writes the loss. `part` is the
+    /// Calls `solve(part, turn, scale)` for each turn of the run's window, and after the last window writes
+    /// the loss. `sample_of` gives a turn's sample; one that has no turn costs nothing. `part` is the
     /// address of the worker's `bytes`, `scale` is the derivative of the caller's result by the
     /// sample's loss, and `mean_divisor` is what a mean divides that loss by.
     ///
@@ -51,6 +55,7 @@ impl Samples {
         problem: &L,
         run: &Run<L>,
         bytes: usize,
+        sample_of: impl Fn(usize) -> usize + Sync,
         mean_divisor: impl Fn(usize) -> f64 + Sync,
         solve: impl Fn(usize, usize, f64) -> f64 + Sync,
     ) {
@@ -60,16 +65,21 @@ impl Samples {
         let divisor = |sample| if problem.reduction() == Reduction::Mean { mean_divisor(sample) } else { 1.0 };
         let classes = problem.input_shape().as_ref().last().copied().unwrap_or(1);
         let neighbors = RUN_BYTES.div_ceil(classes * problem.dtype().size());
-        share(losses.len(), self.workers, neighbors, |worker, samples| {
-            for sample in samples {
+        let window = run.part(losses.len());
+        if window.is_first && window.table != 0 {
+            losses.fill_with(AtomicU64::default);
+        }
+        share(window.count, self.workers.min(window.count).max(1), neighbors, |worker, turns| {
+            for turn in window.first + turns.start..window.first + turns.end {
+                let sample = sample_of(turn);
                 // SAFETY: it was bound as one element for each sample, or one in all.
                 let upstream = upstream.map_or(1.0, |tensor| unsafe { tensor.element::<F>(sample).read() }.widened());
-                let loss = solve(workspace + self.head.size() + worker * bytes, sample, upstream / divisor(sample));
+                let loss = solve(workspace + self.head.size() + worker * bytes, turn, upstream / divisor(sample));
                 losses[sample].store(loss.to_bits(), Ordering::Relaxed);
             }
         });
 
-        let Some(output) = run.loss else { return };
+        let Some(output) = run.loss.filter(|_| window.is_last) else { return };
         let losses = losses.iter_mut().map(|bits| f64::from_bits(*bits.get_mut())).enumerate();
         // SAFETY: the loss was bound as one element for each sample, or one in all.
         let write = |(index, loss): (usize, f64)| unsafe { output.element::<F>(index).write(F::of(loss)) };

@@ -1,13 +1,15 @@
 //! Chooses the CUDA kernels, lays out their workspace and launches them.
 
 use super::Run;
-use super::kernels::{self, CHUNK, CtcKernel, Job, Scratch, Sizes};
+use super::kernels::{self, CHUNK, CtcKernel, Job, Part, Scratch, Sizes};
 use super::{InputKind, Problem, Targets};
 use crate::Result;
 use crate::cuda::kernel::ptx::{PLANE, Space};
 use crate::cuda::kernel::row::RowPlan;
+use crate::cuda::kernel::softmax;
 use crate::cuda::kernel::team::REDUCTION_BYTES;
 use crate::cuda::{Function, Gpu, Launch, Queue};
+use crate::loss::Window;
 use crate::workspace::{Region, Regions};
 use std::fmt;
 
@@ -135,18 +137,18 @@ impl Recipe {
         ]
     }
 
-    /// The launches of [`Recipe::kernels`].
-    fn launches(&self, gradient: bool) -> Result<[Launch; 4]> {
-        let Sizes { frames, batch, chunks, sweep_tiles, sweep_cubes, concatenated, .. } = self.sizes;
-        let [rows, batch, chunks, tiles, cubes] =
-            [frames * batch, batch, chunks, sweep_tiles, sweep_cubes].map(|size| size as usize);
+    /// The launches of [`Recipe::kernels`], for this many of the batch's samples.
+    fn launches(&self, samples: usize, gradient: bool) -> Result<[Launch; 4]> {
+        let Sizes { frames, chunks, sweep_tiles, sweep_cubes, concatenated, .. } = self.sizes;
+        let [rows, chunks, tiles, cubes] =
+            [frames * samples as u64, chunks, sweep_tiles, sweep_cubes].map(|size| size as usize);
         let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
         let starts_units = kernels::STARTS_UNITS as usize;
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
         // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
         let follows_rows = rows > 0;
         let sweeps_early = follows_rows && self.knobs.sweeps_early;
-        let mut of_rows = self.rows.launch(rows, kernels::ROW_REDUCTIONS)?;
+        let mut of_rows = self.rows.launch(rows, softmax::REDUCTIONS)?;
         if sweeps_early {
             // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
@@ -155,13 +157,13 @@ impl Recipe {
             Launch::new(concatenated as usize, starts_units, REDUCTION_BYTES)?,
             of_rows,
             Launch::new(
-                batch * cubes * (2 + usize::from(gradient)),
+                samples * cubes * (2 + usize::from(gradient)),
                 2 * tiles * plane,
                 kernels::sweep_shared_bytes(math, tiles),
             )?
             .starting_early(sweeps_early),
             Launch::new(
-                1 + usize::from(gradient) * chunks * batch,
+                1 + usize::from(gradient) * chunks * samples,
                 self.sizes.posterior_units as usize,
                 kernels::posterior_shared_bytes(math, shared_columns),
             )?
@@ -241,8 +243,6 @@ pub struct CudaPlan {
     recipe: Recipe,
     layout: Layout,
     functions: [Function<CtcKernel>; 4],
-    /// Without a gradient, and with one.
-    launches: [[Launch; 4]; 2],
 }
 
 impl CudaPlan {
@@ -258,15 +258,18 @@ impl CudaPlan {
     pub fn new(problem: &Problem, gpu: &Gpu, knobs: Knobs) -> Result<Self> {
         let recipe = Recipe::new(problem, knobs);
         let layout = Layout::new(problem, &recipe)?;
-        let launches = [recipe.launches(false)?, recipe.launches(true)?];
-        Ok(Self { functions: gpu.load(recipe.kernels())?, recipe, layout, launches })
+        recipe.launches(problem.batch, true)?;
+        Ok(Self { functions: gpu.load(recipe.kernels())?, recipe, layout })
     }
 
     /// # Safety
     ///
     /// As for any engine's run.
     pub unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
-        let mut labels = run.labels;
+        let (mut labels, Window { first, count, table, is_last, .. }) = (run.labels, run.part(problem.batch));
+        if count == 0 && !is_last {
+            return Ok(());
+        }
         let targets_shape = match problem.targets {
             Targets::Padded { width } => [problem.batch, width],
             Targets::Concatenated { total, .. } => [total, 1],
@@ -280,6 +283,7 @@ impl CudaPlan {
         unsafe { queue.move_to_device(&mut integers, self.layout.uploads.within(run.workspace)) }?;
         let job = Job {
             sizes: self.recipe.sizes,
+            part: Part { first: first as u64, count: count as u64, places: table as u64, is_last: is_last.into() },
             scratch: self.layout.scratch(run.workspace),
             teams: self.recipe.rows.teams(run.input, run.gradient),
             status: queue.status(),
@@ -291,7 +295,7 @@ impl CudaPlan {
             loss: run.loss.into(),
             gradient: run.gradient.into(),
         };
-        let launches = self.launches[usize::from(job.gradient.address != 0)];
+        let launches = self.recipe.launches(count, job.gradient.address != 0)?;
         // SAFETY: the tensors are bound to these sizes, and the kernels check what they hold.
         let launch = |(function, size)| unsafe { queue.launch(function, size, &job) };
         self.functions.into_iter().zip(launches).try_for_each(launch)

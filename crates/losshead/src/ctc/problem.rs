@@ -2,6 +2,7 @@
 
 use super::Batch;
 use super::labels::Labels;
+use crate::head::{Keep, Projected, Samples};
 use crate::loss::Definition;
 use crate::plan::check_limit;
 use crate::tensor::Wanted;
@@ -134,6 +135,35 @@ impl Problem {
 
 impl Loss for Problem {
     type Batch<'a> = Batch<'a>;
+}
+
+/// Its window's table has the frames that were kept before each sample, then their total.
+impl Projected for Problem {
+    const HEAD: Operation = Operation::LinearCtc;
+    /// The pass over a row writes its gradient before it gathers the labels' logits.
+    const OVERWRITES: bool = false;
+    const SAMPLES: Samples = Samples::Sequences;
+
+    fn with_classes(self, classes: usize) -> Self {
+        Self { classes, ..self }
+    }
+
+    fn keep(&self, labels: &Labels) -> Keep {
+        Keep { tensor: labels.input_lengths, ignored: None }
+    }
+
+    fn gradient_bound(&self) -> f64 {
+        if self.options.reduction == Reduction::Mean { 1.0 / self.batch.max(1) as f64 } else { 1.0 }
+    }
+
+    fn check_head(&self) -> Result {
+        match self.options.input_kind {
+            InputKind::LogProbs => {
+                Err(Error::invalid("input_kind", "LogProbs", "Logits or Scores: a projection is not normalised"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Definition for Problem {

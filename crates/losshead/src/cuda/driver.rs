@@ -82,6 +82,7 @@ functions!(Api {
     cuEventQuery(Handle);
     cuEventSynchronize(Handle);
     cuMemHostAlloc(*mut usize, usize, c_uint);
+    cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
     cuMemcpyHtoDAsync_v2(usize, usize, usize, Handle);
     cuMemsetD8Async(usize, u8, usize, Handle);
     cuMemPoolCreate(*mut Handle, *const PoolProperties);

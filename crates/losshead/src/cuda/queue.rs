@@ -155,6 +155,17 @@ impl Queue {
         unsafe { call!(self.gpu.driver, cuMemsetD8Async(address, 0, bytes, self.stream)) }
     }
 
+    /// Waits for the stream, and copies device memory to the host.
+    ///
+    /// # Safety
+    ///
+    /// The context must be current, and that many bytes readable.
+    pub unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result {
+        // SAFETY: the caller vouches for the memory, and the copy has ended before the borrow does.
+        unsafe { call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), self.stream)) }?;
+        self.wait()
+    }
+
     /// Copies those integer tensors that are on the host to `destination`, in one transfer, and
     /// points them at their copies. Each comes with its name and its rows and columns.
     ///

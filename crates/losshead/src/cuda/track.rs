@@ -20,7 +20,6 @@ functions!(Api {
     cuEventDestroy_v2(Handle);
     cuEventElapsedTime(*mut f32, Handle, Handle);
     cuMemcpyDtoDAsync_v2(usize, usize, usize, Handle);
-    cuMemcpyDtoHAsync_v2(*mut u8, usize, usize, Handle);
 });
 
 /// The driver's functions that only a track needs.
@@ -68,8 +67,7 @@ impl Track {
 
     /// The memory is the track's until it ends.
     pub fn allocate(&mut self, bytes: usize) -> Result<usize> {
-        let Queue::Cuda(queue) = &self.stream.0 else { unreachable!("a track is on a GPU") };
-        let address = queue.allocate(bytes.max(1))?;
+        let address = self.queue().allocate(bytes.max(1))?;
         self.allocations.push(address);
         Ok(address)
     }
@@ -99,9 +97,13 @@ impl Track {
     ///
     /// The track must own as many bytes at the address.
     pub unsafe fn read(&self, address: usize, bytes: &mut [u8]) -> Result {
-        // SAFETY: the caller vouches for the memory, and the copy has ended before the borrow does.
-        unsafe { call!(self.own, cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr(), address, bytes.len(), self.handle.0)) }?;
-        self.stream.check()
+        // SAFETY: the caller's duty is the same.
+        unsafe { self.queue().read(address, bytes) }.and_then(|()| self.stream.check())
+    }
+
+    fn queue(&self) -> &super::Queue {
+        let Queue::Cuda(queue) = &self.stream.0 else { unreachable!("a track is on a GPU") };
+        queue
     }
 
     pub fn capture(&self, work: impl FnOnce() -> Result) -> Result<Graph> {

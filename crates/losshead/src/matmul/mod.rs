@@ -31,12 +31,14 @@ mod operands;
 mod plan;
 mod problem;
 mod product;
+mod terms;
 #[cfg(feature = "cuda")]
 mod tuning;
 
 pub use operands::Operands;
 pub use plan::Plan;
 pub use problem::{Activation, Addend, BLOCK, MAX_SIZE, Problem, Scaling, Storage};
+pub(crate) use terms::Terms;
 
 use crate::{Device, Preference, Result, Stream};
 use lru::LruCache;

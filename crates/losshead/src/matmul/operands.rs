@@ -1,6 +1,6 @@
 //! A product's tensors, and the checks that every run passes.
 
-use super::problem::{ALIGNMENT, Activation, Addend, Problem, Scaling, Storage};
+use super::problem::{Activation, Addend, Problem, Scaling, Storage};
 use super::product::{Role, Values};
 use crate::tensor::{Bound, Wanted};
 use crate::{DType, Error, Result, Stream, View, ViewMut};
@@ -116,9 +116,7 @@ struct Binder<'s> {
 
 impl<'s> Binder<'s> {
     fn keep(&mut self, role: Role, bound: Bound<'s>) -> Storage {
-        let tensor = self.guards[role as usize].insert(bound).tensor;
-        let aligned = tensor.on_host || tensor.address.is_multiple_of(ALIGNMENT);
-        Storage { dtype: tensor.dtype, strides: tensor.strides, aligned }
+        Storage::of(self.guards[role as usize].insert(bound).tensor)
     }
 
     /// Binds a view of `shape`, whose first dimension is the batch. Types are the problem's to check.

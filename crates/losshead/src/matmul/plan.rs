@@ -51,6 +51,13 @@ impl Plan {
     }
 
     pub(super) fn by_rule(problem: Problem, device: Device, preference: Preference) -> Result<Self> {
+        let plan = Self::nearest(problem, device, preference)?;
+        preference.admit_workspace(plan.workspace_size())?;
+        Ok(plan)
+    }
+
+    /// The plan within the workspace limit, or else the smallest.
+    pub(super) fn nearest(problem: Problem, device: Device, preference: Preference) -> Result<Self> {
         preference
             .admit_backend(Operation::Matmul, if device == Device::Cpu { Backend::Gemm } else { Backend::CublasLt })?;
         let (problem, target) = (problem.checked()?, Target::new(device, preference)?);
@@ -60,9 +67,7 @@ impl Plan {
             #[cfg(feature = "cuda")]
             Target::Cuda(gpu) => Engine::Cuda(CudaPlan::new(&product, gpu, preference)?),
         };
-        let plan = Self { problem, target, engine };
-        preference.admit_workspace(plan.workspace_size())?;
-        Ok(plan)
+        Ok(Self { problem, target, engine })
     }
 
     /// The names of cuBLASLt's algorithms for this plan, its favourite first. They hold for one

@@ -1,7 +1,7 @@
 //! What a product computes, and how its operands lie in memory.
 
 use crate::plan::check_limit;
-use crate::tensor::Layout;
+use crate::tensor::{Layout, Tensor};
 use crate::{DType, Error, Result};
 use std::fmt::Debug;
 
@@ -76,6 +76,11 @@ impl Storage {
     /// An aligned operand.
     pub const fn new(dtype: DType, strides: [usize; 3]) -> Self {
         Self { dtype, strides, aligned: true }
+    }
+
+    pub(crate) fn of(tensor: Tensor) -> Self {
+        let aligned = tensor.on_host || tensor.address.is_multiple_of(ALIGNMENT);
+        Self { dtype: tensor.dtype, strides: tensor.strides, aligned }
     }
 
     pub(super) fn transposed(mut self) -> Self {

@@ -4,7 +4,7 @@ use super::kernels::{Job, MarginKernel, Parts, REDUCTIONS, REPORT_BYTES, Tables}
 use super::{Batch, Problem, Run};
 use crate::cuda::kernel::ptx::Space;
 use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
-use crate::cuda::kernel::total::{Total, TotalKernel};
+use crate::cuda::kernel::total::{Divisor, Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::{CudaEngine, Definition, Engine};
 use crate::tune::{Rehearsal, Stock, bucket};
@@ -133,8 +133,7 @@ impl CudaEngine<Problem> for CudaPlan {
     }
 
     unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
-        let (row_losses, total_loss) =
-            if problem.reduction == Reduction::None { (run.loss, None) } else { (None, run.loss) };
+        let (row_losses, total_loss) = run.losses(problem.reduction);
         let divisor = if problem.reduction == Reduction::Mean { problem.rows.max(1) } else { 1 };
         // SAFETY: the region is within the workspace.
         unsafe { queue.clear(self.counters.within(run.workspace), self.counters.bytes()) }?;
@@ -166,7 +165,7 @@ impl CudaEngine<Problem> for CudaPlan {
             unsafe { queue.launch(*function, tier.launch, &job) }?;
         }
         // SAFETY: the tiers fill the ledger, and a reduced loss is one element.
-        unsafe { self.total.launch(queue, run.workspace, total_loss, divisor, problem.classes) }
+        unsafe { self.total.launch(queue, run.workspace, total_loss, Divisor::Count(divisor), problem.classes) }
     }
 }
 

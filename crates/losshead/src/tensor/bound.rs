@@ -49,6 +49,12 @@ impl Tensor {
         Self { address: self.address_of(index), ..self }
     }
 
+    /// The same elements with two dimensions exchanged.
+    pub fn swapping(mut self, first: usize, second: usize) -> Self {
+        self.strides.swap(first, second);
+        self
+    }
+
     /// The same elements with `count` more dimensions, of size 1, in front. There must be room.
     pub fn with_leading_axes(mut self, count: usize) -> Self {
         let strides = self.strides;

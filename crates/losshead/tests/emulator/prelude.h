@@ -14,7 +14,7 @@
 
 namespace kernel {
 using machine::blockIdx, machine::threadIdx, machine::WARP;
-using std::exp, std::fabs, std::fma, std::log, std::rint;
+using std::exp, std::fabs, std::fma, std::log, std::rint, std::tanh;
 
 // As on the GPU, a NaN loses.
 template <class T> T max(T a, T b) { return a > b || b != b ? a : b; }

@@ -7,6 +7,8 @@ mod allocations;
 mod buffer;
 mod checks;
 pub mod ctc;
+pub mod entropy;
+pub mod head;
 pub mod margin;
 pub mod matmul;
 mod rig;
@@ -91,6 +93,32 @@ macro_rules! everywhere {
                 margin_of_many_rows_matches_the_reference,
                 margin_gives_the_same_bits_from_every_call,
             }
+            entropy::known::{
+                entropy_smooths_and_weighs_as_pytorch_does,
+                entropy_with_every_row_ignored_has_a_nan_mean_and_no_gradient,
+                entropy_can_ignore_a_class,
+                entropy_masks_and_offsets_cost_no_precision,
+                entropy_poison_spoils_one_row,
+                entropy_names_the_first_bad_label_and_bad_options,
+            }
+            entropy::random::{
+                entropy_of_small_problems_matches_the_reference,
+                entropy_at_every_width_of_row_matches_the_reference,
+                entropy_of_many_rows_has_the_right_mean,
+                entropy_applies_upstream_before_rounding,
+            }
+            head::known::{
+                head_sums_the_weight_gradient_in_f32,
+                head_keeps_small_and_large_terms_in_f16,
+                head_with_every_row_ignored_has_a_nan_mean_and_no_gradient,
+                head_names_a_bad_sample_by_its_place_in_the_batch,
+                head_names_tensors_that_do_not_fit,
+            }
+            head::random::{
+                head_of_cross_entropy_matches_the_reference,
+                head_of_ctc_matches_the_reference,
+                head_with_long_rows_or_targets_matches_the_reference,
+            }
             matmul::known::{
                 matmul_of_f32_is_not_tf32,
                 matmul_takes_each_operand_misaligned,
@@ -130,6 +158,7 @@ macro_rules! at_full_size {
                 five_thousand_labels_on_twenty_thousand_frames_are_exact,
                 runs_repeat_bit_for_bit_from_many_threads,
             }
+            head::random::{head_of_thousands_of_rows_matches_the_reference_and_repeats}
             margin::random::{margin_of_thousands_of_labels_is_exact_and_repeats}
             matmul::random::{
                 matmul_of_a_thousand_rows_matches_the_reference,
@@ -159,6 +188,7 @@ macro_rules! on_cuda {
             }
             tune::races::{
                 tuning_ctc_checks_every_variant_and_never_picks_cudnn_unasked,
+                tuning_entropy_checks_every_variant,
                 tuning_margin_checks_every_variant,
                 tuning_matmul_checks_every_algorithm,
                 tuning_waits_until_a_capture_has_ended,

@@ -12,7 +12,7 @@ use super::{Problem, Run};
 use crate::cpu::math::Real;
 use crate::cpu::samples::Samples;
 use crate::cpu::workers::threads_for;
-use crate::loss::{CpuEngine, Engine};
+use crate::loss::{CpuEngine, Engine, table_entry};
 use crate::tensor::Tensor;
 use crate::{DType, Result};
 use fearless_simd::{Level, Simd, dispatch};
@@ -72,6 +72,7 @@ impl CpuPlan {
         for (start, target) in starts.iter_mut().zip(run.labels.each_target(problem)) {
             *start = target.start;
         }
+        let window = run.part(problem.batch);
         let layout = &self.layouts[usize::from(run.gradient.is_some())];
         // SAFETY: the lengths were bound on the host, one for each sample.
         let length_in = |lengths: Tensor, sample| unsafe { lengths.integer(sample, 0) } as usize;
@@ -79,7 +80,11 @@ impl CpuPlan {
         let solve = |part, sample: usize, scale| {
             let target = Target { sample, start: starts[sample], length: length_in(run.labels.target_lengths, sample) };
             let frames = length_in(run.labels.input_lengths, sample);
-            let sample = Sample { problem, run, target, frames, scale: F::of(scale) };
+            // SAFETY: a table has an entry for each sample, and one more.
+            let [origin, start, end] =
+                [window.first, sample, sample + 1].map(|index| unsafe { table_entry(window.table, index) });
+            let (slot, room) = (start - origin, if window.table == 0 { problem.frames } else { end - start });
+            let sample = Sample { problem, run, target, frames, slot, room, scale: F::of(scale) };
             let loss = simd.vectorize(
                 // SAFETY: the run is bound and checked, and each sample and part has one worker.
                 #[inline(always)]
@@ -88,6 +93,6 @@ impl CpuPlan {
             if loss == f64::INFINITY && problem.options.zero_infinity { 0.0 } else { loss }
         };
         // SAFETY: the run is bound, with the workspace for this layout.
-        unsafe { self.samples.solve::<_, F>(problem, run, layout.size, mean_divisor, solve) };
+        unsafe { self.samples.solve::<_, F>(problem, run, layout.size, |sample| sample, mean_divisor, solve) };
     }
 }

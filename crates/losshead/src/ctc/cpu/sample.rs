@@ -20,6 +20,9 @@ pub struct Sample<'a, F> {
     pub run: &'a Run,
     pub target: Target,
     pub frames: usize,
+    /// Its index in the input and the gradient, and the frames that they have for it.
+    pub slot: usize,
+    pub room: usize,
     /// The derivative of the caller's result by this sample's loss.
     pub scale: F,
 }
@@ -33,7 +36,7 @@ impl<F: Real> Sample<'_, F> {
     /// be one sample's, and no other thread may be solving that sample.
     #[inline(always)]
     pub unsafe fn solve<S: Simd, V: Vector<S, Element = F>>(&self, simd: S, scratch: &mut Scratch<F>) -> f64 {
-        let &Self { problem, run, target, frames, scale } = self;
+        let &Self { problem, run, target, frames, slot, room, scale } = self;
         let labels = if target.length <= frames { target.length } else { 0 };
         let positions = (labels + 1).next_multiple_of(V::LEN);
         let (offsets, may_skip) = (&mut scratch.offsets[..positions], &mut scratch.may_skip[..positions]);
@@ -42,7 +45,7 @@ impl<F: Real> Sample<'_, F> {
         offsets.iter_mut().for_each(|class| *class = offset_of(*class) as u32);
 
         let Problem { classes, options, .. } = *problem;
-        let rows = Rows { run, input_kind: options.input_kind, classes, sample: target.sample, columns, scale };
+        let rows = Rows { run, input_kind: options.input_kind, classes, sample: slot, columns, scale };
         let pitch = 2 * columns.count().next_multiple_of(V::LEN);
         let (emissions, divisors) = (&mut scratch.emissions[..(frames + 1) * pitch], &mut scratch.divisors[..frames]);
         // SAFETY: these are the sample's frames.
@@ -60,7 +63,7 @@ impl<F: Real> Sample<'_, F> {
             checkpoints: scratch.checkpoints,
             shares: scratch.shares,
         };
-        let (mut loss, mut unsolved) = (f64::INFINITY, 0..problem.frames);
+        let (mut loss, mut unsolved) = (f64::INFINITY, 0..room);
         if log_divisor.is_nan() {
             (loss, unsolved.start) = (f64::NAN, frames);
             // SAFETY: these are the sample's frames.
@@ -78,7 +81,7 @@ impl<F: Real> Sample<'_, F> {
                 unsolved.start = frames;
             }
         }
-        // SAFETY: these are the problem's frames.
+        // SAFETY: these are within the sample's room.
         unsafe { rows.fill(unsolved, F::of(0.0), scratch.buffers) };
         if loss < 0.0 && options.input_kind == InputKind::Logits { 0.0 } else { loss }
     }

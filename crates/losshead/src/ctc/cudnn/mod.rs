@@ -7,7 +7,7 @@ mod kernel;
 
 use super::{InputKind, Problem, Run};
 use crate::cuda::cudnn::{CtcCall, Transcripts};
-use crate::cuda::kernel::total::{Total, TotalKernel};
+use crate::cuda::kernel::total::{Divisor, Total, TotalKernel};
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::tensor::{Layout, Tensor};
 use crate::workspace::{Region, Regions};
@@ -153,8 +153,7 @@ impl CudnnPlan {
         }
 
         let reduction = problem.options.reduction;
-        let (sample_losses, total_loss) =
-            if reduction == Reduction::None { (run.loss, None) } else { (None, run.loss) };
+        let (sample_losses, total_loss) = run.losses(reduction);
         let [frames, batch, classes] = shape(problem).map(|size| size as u64);
         let job = |phase: Phase| Job {
             frames,
@@ -184,7 +183,7 @@ impl CudnnPlan {
             for (phase, planes) in phases {
                 queue.launch(self.function, Launch::new(planes.div_ceil(PLANES), UNITS, 0)?, &job(phase))?;
             }
-            self.total.launch(queue, run.workspace, total_loss, divisor, problem.classes)
+            self.total.launch(queue, run.workspace, total_loss, Divisor::Count(divisor), problem.classes)
         }
     }
 }

@@ -71,10 +71,22 @@ pub struct Scratch {
     pub sums: u64,
 }
 
+/// The samples that these launches work on, which for a head are not the whole batch.
+#[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Part {
+    pub first: u64,
+    pub count: u64,
+    /// If samples are packed without their padding, the address of a u64 for each: the frames before it.
+    pub places: u64,
+    pub is_last: u64,
+}
+
 #[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Job {
     pub sizes: Sizes,
+    pub part: Part,
     pub scratch: Scratch,
     pub teams: Teams,
     pub status: Status,
@@ -142,6 +154,23 @@ impl Job {
             labels: select(good && length <= frames, length as u32, 0u32),
             labels_before: before,
         }
+    }
+
+    /// The part's samples take turns.
+    pub fn sample_at(&self, turn: u32) -> Sample {
+        self.sample(self.part.first as u32 + turn % self.part.count as u32)
+    }
+
+    /// A sample's index in the input and the gradient, and the frames that they have for it.
+    pub fn slot(&self, sample: &Sample) -> (u32, u32) {
+        let (mut slot, mut room) = (sample.index - self.part.first as u32, self.sizes.frames as u32);
+        if self.part.places != 0 {
+            let own = self.part.places + sample.index as u64 * 8;
+            let start = load::<u64>(own, Space::Global);
+            slot = (start - load::<u64>(self.part.places + self.part.first * 8, Space::Global)) as u32;
+            room = (load::<u64>(own + 8, Space::Global) - start) as u32;
+        }
+        (slot, room)
     }
 
     /// A label as the caller gave it.

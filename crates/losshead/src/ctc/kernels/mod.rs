@@ -23,9 +23,8 @@ mod sweep;
 mod tile;
 mod wide;
 
-pub use job::{Job, Scratch, Sizes};
+pub use job::{Job, Part, Scratch, Sizes};
 pub use posteriors::{POSTERIOR_UNITS, posterior_shared_bytes};
-pub use rows::ROW_REDUCTIONS;
 pub use starts::STARTS_UNITS;
 pub use sweep::{sweep_shared_bytes, sweep_tiles};
 pub use tile::CHUNK;

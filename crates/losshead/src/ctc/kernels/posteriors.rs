@@ -57,12 +57,13 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
     let units = job.sizes.posterior_units as u32;
     if CUBE_POS_X == 0 {
         await_previous_kernel();
-        finish::<F>(job, units);
+        if job.part.is_last != 0 {
+            finish::<F>(job, units);
+        }
         terminate!();
     }
-    let batch = job.sizes.batch as u32;
-    let chunk = (CUBE_POS_X - 1) / batch;
-    let sample = job.sample((CUBE_POS_X - 1) % batch);
+    let chunk = (CUBE_POS_X - 1) / job.part.count as u32;
+    let sample = job.sample_at(CUBE_POS_X - 1);
     if chunk >= sample.chunks() {
         terminate!();
     }
@@ -188,6 +189,7 @@ fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, first_step: u32, su
     let (nothing, mass) = (F::Bits::new(0), load::<F::Bits>(sums.mass, Space::Shared));
     let entry =
         Entry::<F> { inverse_mass: F::new(1.0f32) / F::cast_from(mass), scale: job.gradient_scale::<F>(sample) };
+    let (slot, _) = job.slot(sample);
     let blank_frame = first_frame + lane % GROUP as u32;
     let blank = emission::<F>(job, sample, blank_frame, job.blank_column(sample));
 
@@ -209,7 +211,7 @@ fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, first_step: u32, su
             of_labels[k] += sum;
             let (frame, value) = (first_frame + k as u32, entry.value(job, emissions.get(k), sum));
             if frame < sample.frames && column != job.blank_column(sample) && (sum != nothing || job.by_class()) {
-                write::<F>(job.gradient.at(frame, sample.index) + class as u64 * job.gradient.stride2, value, dtype);
+                write::<F>(job.gradient.at(frame, slot) + class as u64 * job.gradient.stride2, value, dtype);
             }
         }
     }
@@ -220,7 +222,7 @@ fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, first_step: u32, su
         of_blank -= select(lane == k as u32, total, nothing);
     }
     if lane < GROUP as u32 && blank_frame < sample.frames {
-        let address = job.gradient.at(blank_frame, sample.index) + job.sizes.blank * job.gradient.stride2;
+        let address = job.gradient.at(blank_frame, slot) + job.sizes.blank * job.gradient.stride2;
         write::<F>(address, entry.value(job, blank, of_blank.max(nothing)), dtype);
     }
 }
@@ -248,10 +250,11 @@ impl<F: Real> Entry<F> {
 /// Sets the gradient of a chunk's real frames to `value`.
 #[cube]
 fn fill<F: Real>(job: &Job, sample: &Sample, chunk: u32, value: F, #[comptime] dtype: DType) {
+    let (slot, _) = job.slot(sample);
     let end = sample.frames.min((chunk + 1) * CHUNK as u32);
     for frame in range_stepped(chunk * CHUNK as u32 + UNIT_POS_X / PLANE, end, job.sizes.posterior_units as u32 / PLANE)
     {
-        let row = job.gradient.at(frame, sample.index);
+        let row = job.gradient.at(frame, slot);
         for class in range_stepped(UNIT_POS_X % PLANE, job.sizes.classes as u32, PLANE) {
             write::<F>(row + class as u64 * job.gradient.stride2, value, dtype);
         }

@@ -8,11 +8,9 @@ use crate::cuda::kernel::memory::read;
 use crate::cuda::kernel::ptx::{Space, admit_next_kernel, store};
 use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
 use crate::cuda::kernel::row::{Member, Row, RowVariant};
-use crate::cuda::kernel::team::{Combine, reduce};
+use crate::cuda::kernel::softmax::{absorb, exponentiate, pool};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
-
-pub const ROW_REDUCTIONS: usize = 2;
 
 /// For each frame of each sample: stores the emissions, marks the seams as pending,
 /// and writes the gradient as if every posterior were zero.
@@ -23,9 +21,9 @@ pub const ROW_REDUCTIONS: usize = 2;
 pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     admit_next_kernel();
     let member = Member::new(&job.teams, variant);
-    let (batch, classes) = (job.sizes.batch as u32, job.sizes.classes as u32);
-    let frame = member.row / batch;
-    let sample = job.sample(member.row % batch);
+    let (frame, classes) = (member.row / job.part.count as u32, job.sizes.classes as u32);
+    let sample = job.sample_at(member.row);
+    let (slot, room) = job.slot(&sample);
     if CUBE_POS_X == 0 && UNIT_POS_X == 0 {
         store::<u32>(job.scratch.ticket, 0u32, Space::Global);
     }
@@ -33,14 +31,11 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let is_real = frame < sample.frames;
     let normalizes = job.input_is(InputKind::Logits);
     let has_gradient = job.gradient.is_present();
-    let writes = has_gradient && frame < job.sizes.frames as u32 && !(is_real && job.by_class());
-    let input = Row {
-        address: job.input.at(frame, sample.index),
-        step: job.input.stride2,
-        length: select(is_real, classes, 0u32),
-    };
+    let writes = has_gradient && frame < room && !(is_real && job.by_class());
+    let input =
+        Row { address: job.input.at(frame, slot), step: job.input.stride2, length: select(is_real, classes, 0u32) };
     let output = Row {
-        address: job.gradient.at(frame, sample.index),
+        address: job.gradient.at(frame, slot),
         step: job.gradient.stride2,
         length: select(writes, classes, 0u32),
     };
@@ -52,16 +47,11 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let mut own_sum = F::new(0.0f32);
     for round in 0..member.rounds {
         member.load::<F>(&input, round, masked, &mut values);
-        let earlier_top = own_top;
-        #[unroll]
-        for k in 0..comptime![variant.slots()] {
-            own_top = own_top.max(values[k]);
-        }
-        let sum = exponentiate::<F>(&mut values, own_top, variant);
-        own_sum = fma(own_sum, exp::<F>(earlier_top - own_top), sum);
+        let (top, sum) = absorb::<F>(&mut values, own_top, own_sum, variant);
+        own_top = top;
+        own_sum = sum;
     }
-    let row_top = reduce::<F>(own_top, Combine::Max, member.units, 0usize);
-    let row_sum = reduce::<F>(own_sum * exp::<F>(own_top - row_top), Combine::Sum, member.units, 1usize);
+    let (row_top, row_sum) = pool::<F>(own_top, own_sum, member.units);
     let top = select(job.input_is(InputKind::LogProbs), F::new(0.0f32), row_top);
     // The sum is at least one, unless every class is masked and any divisor will do.
     let inverse_sum = select(normalizes, F::new(1.0f32) / row_sum.max(F::new(1.0f32)), F::new(1.0f32));
@@ -120,16 +110,4 @@ fn fill_last_chunk<F: Real>(job: &Job, sample: &Sample, member: &Member) {
             emission.write(job.emissions_at::<F>(sample, frame) + column as u64 * wide_bytes::<F>(), Space::Global);
         }
     }
-}
-
-/// Turns each value x into e^(x - top), and returns their sum.
-#[cube]
-fn exponentiate<F: Real>(values: &mut Array<F>, top: F, #[comptime] variant: RowVariant) -> F {
-    let mut sum = F::new(0.0f32);
-    #[unroll]
-    for k in 0..comptime![variant.slots()] {
-        values[k] = exp::<F>(values[k] - top);
-        sum += values[k];
-    }
-    sum
 }

@@ -36,18 +36,18 @@ pub const fn sweep_shared_bytes(math: DType, tiles: usize) -> usize {
 #[cube]
 pub fn sweep<F: Real>(job: &Job) {
     admit_next_kernel();
-    let (batch, tiles) = (job.sizes.batch as u32, job.sizes.sweep_tiles as u32);
+    let (batch, tiles) = (job.part.count as u32, job.sizes.sweep_tiles as u32);
     let (plane, directions) = (UNIT_POS_X / PLANE, select(job.gradient.is_present(), 2u32, 1u32));
     let sweeping_cubes = batch * directions * job.sizes.sweep_cubes as u32;
     if CUBE_POS_X >= sweeping_cubes {
         let cube = CUBE_POS_X - sweeping_cubes;
         if plane < tiles {
-            survey::<F>(job, &job.sample(cube % batch), cube / batch * tiles + plane);
+            survey::<F>(job, &job.sample_at(cube), cube / batch * tiles + plane);
         }
         terminate!();
     }
     let cube = cube_in_start_order(job);
-    let sample = job.sample(cube % batch);
+    let sample = job.sample_at(cube);
     // Tiles are ranked in the order that paths reach them.
     let (first_rank, seat) = (cube / batch / directions * tiles, select(plane < tiles, plane, plane - tiles));
     let rank = first_rank + seat;

@@ -8,6 +8,7 @@ pub mod patch;
 pub mod ptx;
 pub mod real;
 pub mod row;
+pub mod softmax;
 pub mod status;
 pub mod team;
 pub mod total;

@@ -108,6 +108,16 @@ impl RowPlan {
         Self { variant: RowVariant { dtype, items: streamed_items(dtype), streamed: true }, team, length }
     }
 
+    /// For a long row that a cube of `team` units reads twice. Each unit has four vectors in flight.
+    pub fn in_rounds(dtype: DType, length: usize, team: usize) -> Self {
+        Self { variant: RowVariant { dtype, items: 4 * VECTOR_BYTES / dtype.size(), streamed: true }, team, length }
+    }
+
+    /// Bytes of a row that a team holds in one round.
+    pub fn round_bytes(&self) -> usize {
+        self.team * self.variant.items * self.variant.dtype.size()
+    }
+
     pub fn rounds(&self) -> usize {
         self.length.div_ceil(self.team * self.variant.items)
     }
@@ -240,6 +250,68 @@ impl Member {
             slot = select(is_end, items, turn % items + within);
         }
         (round, unit, slot)
+    }
+
+    /// The rounds in which this unit has a share of the row, and at least one.
+    pub fn rounds_in(&self, row: &Row) -> u32 {
+        let (items, width) = comptime![(self.variant.items as u32, self.variant.vector_width() as u32)];
+        let mut rounds = 1u32;
+        if comptime![self.variant.streamed] {
+            let turns = select(self.vectorized, self.split(row, 0u32).vectors, row.length);
+            let in_round = select(self.vectorized, comptime![(items / width).max(1)].runtime(), items) * self.units;
+            rounds = (turns.max(self.unit + 1) - self.unit).div_ceil(in_round);
+        }
+        rounds
+    }
+
+    /// The element that [`Member::load`] puts in a slot, or the row's length or more for a filler.
+    pub fn index(&self, row: &Row, round: u32, #[comptime] slot: usize) -> u32 {
+        let (items, width) = comptime![(self.variant.items, self.variant.vector_width())];
+        let mut index = row.length;
+        if comptime![slot < items] {
+            index = self.turn(round, slot, items);
+        }
+        if comptime![self.variant.has_vectors()] {
+            let split = self.split(row, round);
+            let (within, is_there) = if comptime![slot < items] {
+                let vector = self.turn(round, comptime![slot / width], comptime![items / width]);
+                (split.head + vector * width as u32 + comptime![(slot % width) as u32], vector < split.vectors)
+            } else {
+                (select(self.unit < split.head, self.unit, self.unit + split.vectors * width as u32), split.has_end)
+            };
+            index = select(self.vectorized, select(is_there, within, row.length), index);
+        }
+        index
+    }
+
+    fn shelf_at(&self, shelf: u64, round: u32, #[comptime] k: usize) -> u64 {
+        shelf + self.turn(round, k, comptime![self.variant.items / self.variant.vector_width()]) as u64 * 16
+    }
+
+    /// Keeps a round's items, as they were loaded, in the team's shared memory. Only this unit reads them back.
+    pub fn shelve<F: Real>(&self, shelf: u64, round: u32, values: &Array<F>) {
+        let (RowVariant { dtype, items, .. }, width) = comptime![(self.variant, self.variant.vector_width())];
+        #[unroll]
+        for k in 0..comptime![items / width] {
+            store::<Words>(
+                self.shelf_at(shelf, round, k),
+                pack::<F>(values, comptime![k * width], dtype),
+                Space::Shared,
+            );
+        }
+    }
+
+    /// The inverse of [`Member::shelve`].
+    pub fn unshelve<F: Real>(&self, shelf: u64, round: u32, values: &mut Array<F>) {
+        let (RowVariant { dtype, items, .. }, width) = comptime![(self.variant, self.variant.vector_width())];
+        #[unroll]
+        for k in 0..comptime![items / width] {
+            let words = load::<Words>(self.shelf_at(shelf, round, k), Space::Shared);
+            #[unroll]
+            for index in 0..width {
+                values[comptime![k * width + index]] = unpack::<F>(words, index, dtype);
+            }
+        }
     }
 
     /// Reads this unit's share of a round into `values`, with `filler` where the row has nothing.

@@ -62,6 +62,8 @@ pub struct Pass {
     cubes: u64,
     units: u64,
     divisor: u64,
+    /// The address of an f64 that takes its place, or zero.
+    divisor_at: u64,
     last_class: u64,
     loss: Strided,
     status: Status,
@@ -96,8 +98,11 @@ fn total<F: Real>(pass: &Pass, #[comptime] operation: Operation) {
             store::<u32>(pass.to.fault_at(CUBE_POS_X), first_fault, Space::Global);
         } else {
             if pass.loss.is_present() {
-                let loss =
-                    select(first_fault == NO_FAULT, sum / f64::cast_from(pass.divisor), constant::<f64>(f64::NAN));
+                let mut divisor = f64::cast_from(pass.divisor);
+                if pass.divisor_at != 0 {
+                    divisor = load::<f64>(pass.divisor_at, Space::Global);
+                }
+                let loss = select(first_fault == NO_FAULT, sum / divisor, constant::<f64>(f64::NAN));
                 store::<F>(pass.loss.address, F::cast_from(loss), Space::Global);
             }
             if first_fault != NO_FAULT {
@@ -132,6 +137,14 @@ impl Kernel for TotalKernel {
             _ => total::expand::<f32>(scope, pass, self.operation),
         }
     }
+}
+
+/// What the sum is divided by.
+#[derive(Clone, Copy)]
+pub enum Divisor {
+    Count(usize),
+    /// The f64 at this address.
+    At(usize),
 }
 
 /// The host's side.
@@ -172,10 +185,14 @@ impl Total {
         queue: &Queue,
         workspace: usize,
         loss: Option<Tensor>,
-        divisor: usize,
+        divisor: Divisor,
         classes: usize,
     ) -> Result {
         let [(rows, ..), (sums, ..)] = self.ledgers;
+        let (divisor, divisor_at) = match divisor {
+            Divisor::Count(count) => (count as u64, 0),
+            Divisor::At(address) => (1, address as u64),
+        };
         let passes: &[_] = if sums > 1 { &[(0, rows, sums), (1, sums, 1)] } else { &[(0, rows, 1)] };
         passes.iter().try_for_each(|&(level, count, cubes)| {
             let units = count.div_ceil(UNROLL).next_multiple_of(PLANE as usize).clamp(PLANE as usize, MAX_CUBE);
@@ -186,7 +203,8 @@ impl Total {
                 to: self.addresses(1, workspace),
                 cubes: cubes as u64,
                 units: units as u64,
-                divisor: divisor as u64,
+                divisor,
+                divisor_at,
                 last_class: classes as u64 - 1,
                 loss: loss.into(),
                 status: queue.status(),

@@ -97,6 +97,8 @@ impl CpuPlan {
             sum * per_class
         };
         // SAFETY: the run is bound, with the workspace for this layout.
-        unsafe { self.samples.solve::<_, F>(problem, run, self.layout.size, |_| problem.rows as f64, solve) };
+        unsafe {
+            self.samples.solve::<_, F>(problem, run, self.layout.size, |row| row, |_| problem.rows as f64, solve)
+        };
     }
 }

@@ -1,10 +1,10 @@
 //! Races whose checks hold whoever wins.
 
-use crate::suite::{Order, Rig, assert_refused, capture, ctc, margin, matmul};
+use crate::suite::{Order, Rig, assert_refused, capture, ctc, entropy, margin, matmul};
 use losshead::DType::{Bf16, F8E4M3, F32, F64};
 use losshead::matmul::Scaling;
 use losshead::tune::{self, Race, Standing};
-use losshead::{Backend, Stream};
+use losshead::{Backend, Stream, cross_entropy};
 
 pub fn tuned(rig: &Rig) -> Rig {
     Rig { preference: rig.preference.with_tuning(true), ..rig.sibling() }
@@ -46,6 +46,13 @@ pub fn tuning_ctc_checks_every_variant_and_never_picks_cudnn_unasked(rig: &Rig) 
         assert_eq!(rig.plan(&case).sku(), default.sku(), "without tuning the rule still chooses");
         ctc::assert_matches(&tuned(rig), &case);
     }
+}
+
+pub fn tuning_entropy_checks_every_variant(rig: &Rig) {
+    let case = entropy::Case { dtype: Bf16, ..entropy::Case::random(0, [1, 2, 20001]) };
+    let problem = cross_entropy::Problem { dtype: Bf16, rows: [1, 2], classes: 20001, options: case.options };
+    assert_clean(&tune::race(problem, rig.preference, &rig.stream, |_, _| {}).unwrap());
+    entropy::assert_matches(&tuned(rig), &case);
 }
 
 pub fn tuning_margin_checks_every_variant(rig: &Rig) {

@@ -1,0 +1,72 @@
+//! The small steps on the CPU.
+
+use super::steps::{Gain, Move};
+use crate::DType;
+use crate::cpu::math::Real;
+use crate::cpu::row::Row;
+use crate::cpu::workers::{share, threads_for};
+use crate::loss::table_entry;
+use crate::tensor::Tensor;
+use fearless_simd::{Level, dispatch};
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut as pointer;
+
+/// Elements that are converted at a time.
+const PIECE: usize = 512;
+
+/// # Safety
+///
+/// The step's tensors and tables must be on the host, and hold what it names.
+pub unsafe fn move_rows(step: &Move, level: Level) {
+    let [rows, columns] = step.size;
+    share(rows, threads_for(rows * columns), 16, |_, rows| {
+        // SAFETY: each row goes to one thread.
+        dispatch!(level, _ => unsafe { if step.to.dtype == DType::F64 { move_some::<f64>(step, rows) } else { move_some::<f32>(step, rows) } });
+    });
+}
+
+#[inline(always)]
+unsafe fn move_some<F: Real>(step: &Move, rows: Range<usize>) {
+    let (mut values, columns) = ([F::of(0.0); PIECE], step.size[1]);
+    // SAFETY: the caller vouches for the factor, the table and every row.
+    unsafe {
+        let factor = if step.factor_at == 0 { 1.0 } else { pointer::<f32>(step.factor_at).read() };
+        for row in rows {
+            let is_sourced = row < step.sourced;
+            let number = table_entry(if is_sourced { step.table } else { 0 }, step.first + row);
+            let places = [(0, row), (number / step.inner, number % step.inner)];
+            let [from, to] = if step.gathers { [places[1], places[0]] } else { places };
+            for column in (0..columns).step_by(PIECE) {
+                let piece = |tensor: Tensor, (outer, inner)| Row::of(&tensor.starting_at([0, 0, column]), outer, inner);
+                let values = &mut values[..PIECE.min(columns - column)];
+                if is_sourced {
+                    piece(step.from, from).read(values);
+                } else {
+                    values.fill(F::of(step.filler.into()));
+                }
+                piece(step.to, to).write(values, F::of(factor.into()));
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`move_rows`].
+pub unsafe fn find_gain(step: &Gain) {
+    // SAFETY: the caller vouches for the elements.
+    let value =
+        |tensor: Option<Tensor>, index| tensor.map_or(1.0, |tensor| unsafe { tensor.element::<f32>(index).read() });
+    let greatest = |(tensor, count): (Option<Tensor>, usize)| {
+        (0..count).map(|index| value(tensor, index).abs()).fold(0.0, f32::max)
+    };
+    // SAFETY: likewise.
+    unsafe {
+        let divisor = if step.divisor_at == 0 { 1.0 } else { pointer::<f64>(step.divisor_at).read() };
+        let room = step.headroom * (divisor as f32).abs() / greatest(step.upstream) / greatest(step.weights);
+        let gain = f32::from_bits(f32::min(room.max(Gain::LEAST), 1.0 / Gain::LEAST).to_bits() & Gain::EXPONENT);
+        let to = pointer::<f32>(step.to);
+        to.write(1.0 / gain);
+        (0..step.upstream.1).for_each(|index| to.add(1 + index).write(value(step.upstream.0, index) * gain));
+    }
+}
