@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 import torch
 from torch import Tensor
 
-from losshead._errors import invalid
+from losshead._errors import InputError, invalid
 
 LIBRARY = torch.library.Library("losshead", "DEF")
 _AUTOCAST = torch.float32, torch.float16, torch.bfloat16
@@ -64,6 +64,11 @@ def cast(factor: Any, dtype: torch.dtype | None) -> Any:
     return factor.to(dtype) if is_eligible else factor
 
 
+def _is_misaligned(argument: object) -> bool:
+    """Tensors that are mapped from a file, as pretrained weights are, can start at any byte."""
+    return isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0
+
+
 class Operator:
     """`allocate` makes the outputs from the arguments, and `fill` takes both and computes."""
 
@@ -81,6 +86,10 @@ class Operator:
         except TypeError:
             self.check_scalars(arguments)
             raise
+        except InputError:
+            if not any(map(_is_misaligned, arguments)):
+                raise
+            self.fill(outputs, *(it.clone() if _is_misaligned(it) else it for it in arguments))
         return outputs
 
     def check_scalars(self, arguments: tuple[Any, ...]) -> None:

@@ -79,6 +79,14 @@ def test_inputs_have_any_strides(device, make):
         assert_matches(strided, strided.loss())
 
 
+@each_loss
+def test_a_mapped_tensor_may_start_at_any_byte(make):
+    batch = make("cpu")
+    memory = bytearray(b"-" + batch.input.detach().numpy().tobytes())
+    batch = batch.with_input(torch.frombuffer(memory, dtype=torch.float32, offset=1).view_as(batch.input))
+    assert_matches(batch, batch.loss())
+
+
 def test_input_kinds_agree(device):
     batch = ctc(device, torch.float64)
     logits = (batch.input.detach() + torch.randn_like(batch.input[..., :1])).requires_grad_()
