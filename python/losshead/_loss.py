@@ -1,7 +1,6 @@
 """What every loss shares: its two operators, and their place in autograd."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +15,9 @@ from losshead._preference import Preference
 Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 # The loss, the input's gradient, the upstream gradient, whether a backward pass is running, and any head.
 Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool, Layer | None]
+# A gradient of these types and this size stays in cache, so scaling it costs less than computing it again.
+_UNROUNDED = torch.float32, torch.float64
+_EARLY_ELEMENTS = 1 << 22
 NO_DOUBLE_BACKWARD = "losshead's losses have no double backward"
 
 
@@ -44,8 +46,9 @@ class Loss:
         def new_loss(input: Tensor, reduction: str, *_: Any) -> Tensor:
             return input.new_empty(samples(input.shape) if reduction == "none" else (), dtype=math_dtype(input))
 
-        def fill_loss(loss: Tensor, *arguments: Any) -> None:
-            run((loss, None, None, is_in_backward(), None), _preference.current(), arguments)
+        def fill_loss(outputs: Tensor | tuple[Tensor, Tensor], *arguments: Any) -> None:
+            loss, gradient = outputs if isinstance(outputs, tuple) else (outputs, None)
+            run((loss, gradient, None, is_in_backward(), None), _preference.current(), arguments)
 
         def new_gradient(_upstream: Tensor, input: Tensor, *_: Any) -> Tensor:
             return torch.empty_like(input)
@@ -63,12 +66,22 @@ class Loss:
         torch.library.register_autograd(self.backward.registered, _Backward.backward, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        apply: Callable[..., Tensor] = self.forward.registered
+        loss: Tensor
         if is_eager() and are_plain(arguments):
-            return _apply_eagerly(self, self.forward.compute, *arguments)
-        if is_transforming():
-            apply = partial(_Forward.apply, self, self.forward)
-        return apply(*as_operands(arguments))
+            input = arguments[0]
+            is_early = (
+                input.requires_grad
+                and input.dtype in _UNROUNDED
+                and input.numel() <= _EARLY_ELEMENTS
+                and arguments[1] != "none"
+                and torch.is_grad_enabled()
+            )
+            loss = (_Early if is_early else _Late).apply(input, self, arguments)
+        elif is_transforming():
+            loss = _Transformed.apply(self, *as_operands(arguments))
+        else:
+            loss = self.forward.registered(*as_operands(arguments))
+        return loss
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         arguments = restore(ctx)
@@ -80,33 +93,67 @@ class Loss:
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
-    ctx.save_for_backward(*[it if isinstance(it, Tensor) else None for it in inputs])
-    ctx.others = [None if isinstance(it, Tensor) else it for it in inputs]
+    tensors = [it if isinstance(it, Tensor) else None for it in inputs]
+    ctx.save_for_backward(*tensors)
+    ctx.others = [it if tensor is None else None for it, tensor in zip(inputs, tensors, strict=True)]
 
 
 def restore(ctx: Any) -> list[Any]:
     return [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
 
 
-class _Forward(Function):
+# The next two have no `setup_context`, with which torch inspects the signature at each call.
+class _Early(Function):
+    """Forward computes the gradient too, and backward scales it."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, loss: Loss, arguments: tuple[Any, ...]) -> Tensor:
+        outputs = input.new_empty(()), torch.empty_like(input)
+        loss.forward.complete(outputs, arguments)
+        ctx.save_for_backward(input, outputs[1])
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        input, gradient = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return _Backward.apply(lambda *it: it[0] * it[1], gradient, upstream, input), None, None
+        return gradient * upstream, None, None
+
+
+class _Late(Function):
+    """Backward starts again from the arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, _input: Tensor, loss: Loss, arguments: tuple[Any, ...]) -> Any:
+        ctx.loss = loss
+        save(ctx, arguments)
+        return loss.forward.compute(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled() and is_eager() and are_plain((upstream,)):
+            return ctx.loss.backward.compute(upstream, *restore(ctx)), None, None
+        return ctx.loss.gradients(ctx, upstream)[0], None, None
+
+
+class _Transformed(Function):
+    """The form that `torch.func` needs."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(loss: Loss, compute: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        return compute(*arguments)
+    def forward(loss: Loss, *arguments: Any) -> Any:
+        return loss.forward(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.loss = inputs[0]
-        save(ctx, inputs[2:], output)
+        save(ctx, inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.loss.gradients(ctx, upstream)
-
-
-# `Function.apply` inspects the signature at each call, which costs more than a small loss does.
-_apply_eagerly: Callable[..., Tensor] = super(Function, _Forward).apply
+        return None, *ctx.loss.gradients(ctx, upstream)
 
 
 class _Backward(Function):
@@ -115,7 +162,7 @@ class _Backward(Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(compute: Operator, *arguments: Any) -> Any:
+    def forward(compute: Callable[..., Any], *arguments: Any) -> Any:
         return compute(*arguments)
 
     @staticmethod

@@ -80,7 +80,9 @@ class Operator:
         torch.library.register_fake(self.registered, self.pretend, lib=LIBRARY)
 
     def compute(self, *arguments: Any) -> Any:
-        outputs = self.allocate(*arguments)
+        return self.complete(self.allocate(*arguments), arguments)
+
+    def complete(self, outputs: Any, arguments: tuple[Any, ...]) -> Any:
         try:
             self.fill(outputs, *arguments)
         except TypeError:

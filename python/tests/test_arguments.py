@@ -50,10 +50,10 @@ def test_lengths_and_targets_come_in_any_form(device, form, dtype):
 def test_lengths_on_the_host_may_change_before_backward(device):
     batch = ctc(device)
     targets, frames, labels = batch.labels[0], batch.labels[1].tolist(), batch.labels[2].cpu().clone()
-    loss = losshead.ctc_loss(batch.input, targets, frames, labels)
+    loss = losshead.ctc_loss(batch.input, targets, frames, labels, reduction="none")
     frames.clear()
     labels.numpy()[:] = 0
-    assert_matches(batch, loss)
+    assert_matches(batch, loss, reduction="none")
 
 
 @each_reduction

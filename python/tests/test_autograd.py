@@ -38,11 +38,12 @@ def test_opcheck(device, reduction, dtype):
 
 
 @each_loss
-def test_a_retained_graph_gives_the_same_bits_under_deterministic_algorithms(device, make):
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+def test_a_retained_graph_gives_the_same_bits_under_deterministic_algorithms(device, make, reduction):
     batch = make(device)
     torch.use_deterministic_algorithms(True)
     try:
-        loss = batch.loss(reduction="none").sum()
+        loss = batch.loss(reduction=reduction).sum()
         first, second = (torch.autograd.grad(loss, batch.input, retain_graph=True)[0] for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
@@ -63,17 +64,18 @@ def test_forward_alone_keeps_no_graph(device, make, mode):
 @each_loss
 def test_changing_a_saved_tensor_is_noticed(device, make):
     batch = make(device)
-    loss = batch.loss()
+    loss = batch.loss(reduction="none").sum()
     batch.labels[0].fill_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
 @each_loss
-def test_higher_and_forward_derivatives_are_refused(device, make):
+@each_reduction
+def test_higher_and_forward_derivatives_are_refused(device, make, reduction):
     batch = make(device)
-    (gradient,) = torch.autograd.grad(batch.loss(), batch.input, create_graph=True)
-    assert_near(gradient, batch.expected()[1])
+    (gradient,) = torch.autograd.grad(batch.loss(reduction=reduction).sum(), batch.input, create_graph=True)
+    assert_near(gradient, batch.expected(reduction=reduction)[1])
     with pytest.raises(RuntimeError, match="no double backward"):
         gradient.sum().backward()
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):

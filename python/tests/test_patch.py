@@ -6,7 +6,7 @@ from torch.nn.functional import ctc_loss as imported_before
 
 
 def is_ours(loss):
-    return type(loss.grad_fn).__name__ == type(margin("cpu").loss().grad_fn).__name__
+    return loss.grad_fn.name() in ("_EarlyBackward", "_LateBackward")
 
 
 @each_loss
