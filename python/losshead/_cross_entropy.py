@@ -92,6 +92,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    options: object = None,
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
@@ -108,12 +109,13 @@ def linear_cross_entropy(
         reduction: "none", "sum" or "mean". With "none", backward projects again.
         ignore_index: A label whose rows cost nothing. None means -100.
         label_smoothing: As for `cross_entropy`.
+        options: torch's way to size chunks. It is not used: `prefer(workspace_limit=...)` sizes ours.
         z_loss: As for `cross_entropy`.
         softcap: As for `cross_entropy`.
     """
     require_tensors(input=input, target=target)
-    options = -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
-    return _apply(partial(_HEAD.apply, linear_weight, linear_bias), input, reduction, target, weight, *options)
+    settings = -100 if ignore_index is None else ignore_index, label_smoothing, z_loss, softcap
+    return _apply(partial(_HEAD.apply, linear_weight, linear_bias), input, reduction, target, weight, *settings)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

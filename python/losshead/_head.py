@@ -12,7 +12,7 @@ from torch import Tensor
 from losshead import _preference
 from losshead._errors import require_tensors
 from losshead._loss import NO_DOUBLE_BACKWARD, Loss, is_in_backward, math_dtype, restore, save
-from losshead._operator import Operator, autocast_dtype, cast
+from losshead._operator import LIBRARY, Operator, are_plain, autocast_dtype, cast
 
 
 def _spread(wants: list[bool], gradients: Any) -> list[Tensor | None]:
@@ -20,22 +20,29 @@ def _spread(wants: list[bool], gradients: Any) -> list[Tensor | None]:
     return [gradients[sum(wants[:index])] if is_wanted else None for index, is_wanted in enumerate(wants)]
 
 
+def _refuse_backward(ctx: Any, *upstream: Any) -> None:
+    raise NotImplementedError("a losshead head cannot be trained once it is exported: use `torch.compile`")
+
+
 class Head:
     """Its arguments are the weight, the bias and then the loss's."""
 
     def __init__(self, loss: Loss) -> None:
-        def allocate(_upstream: Tensor | None, wants: list[bool], *arguments: Any) -> list[Tensor]:
+        def allocate(_upstream: Tensor | None, _limit: int | None, wants: list[bool], *arguments: Any) -> list[Tensor]:
             wanted = (it for it, is_wanted in zip(arguments[:3], wants, strict=True) if is_wanted)
             dtype = math_dtype(arguments[2])
             return [loss.forward.allocate(*arguments[2:]), *(torch.empty_like(it, dtype=dtype) for it in wanted)]
 
-        def fill(outputs: list[Tensor], upstream: Tensor | None, wants: list[bool], *arguments: Any) -> None:
+        def fill(
+            outputs: list[Tensor], upstream: Tensor | None, limit: int | None, wants: list[bool], *arguments: Any
+        ) -> None:
             (weight, bias, input, *_), (of_weight, of_bias, of_input) = arguments, _spread(wants, outputs[1:])
             call = outputs[0], of_input, upstream, is_in_backward(), (weight, bias, of_weight, of_bias)
-            loss.run(call, _preference.for_products(input.dtype), arguments[2:])
+            loss.run(call, _preference.for_products(input.dtype)._replace(workspace_limit=limit), arguments[2:])
 
-        parameters = f"Tensor? upstream, bool[] wants, Tensor linear_weight, Tensor? linear_bias, {loss.parameters}"
-        self.operator = Operator(f"linear_{loss.name}({parameters}) -> Tensor[]", allocate, fill)
+        parameters = "Tensor? upstream, SymInt? limit, bool[] wants, Tensor linear_weight, Tensor? linear_bias"
+        self.operator = Operator(f"linear_{loss.name}({parameters}, {loss.parameters}) -> Tensor[]", allocate, fill)
+        torch.library.register_autograd(self.operator.registered, _refuse_backward, lib=LIBRARY)
 
     def apply(self, weight: Tensor, bias: Tensor | None, input: Tensor, *rest: Any) -> Tensor:
         require_tensors(linear_weight=weight, linear_bias=weight if bias is None else bias)
@@ -51,8 +58,9 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, operator: Operator, wants: list[bool], narrow: torch.dtype | None, *given: Any) -> Tensor:
         arguments = *(cast(it, narrow) for it in given[:3]), *given[3:]
         ctx.operator, ctx.wants, ctx.is_reduced, ctx.count = operator, wants, given[3] != "none", len(given)
+        ctx.limit = _preference.workspace_limit()
         ctx.dtypes = [None if it is None else it.dtype for it in given[:3]]
-        outputs: list[Tensor] = operator(None, wants if ctx.is_reduced else [False] * 3, *arguments)
+        outputs: list[Tensor] = operator(None, ctx.limit, wants if ctx.is_reduced else [False] * 3, *arguments)
         save(ctx, tuple(outputs[1:]) if ctx.is_reduced else arguments)
         return outputs[0]
 
@@ -64,12 +72,12 @@ class _Fused(torch.autograd.Function):
             pairs = zip(_spread(ctx.wants, restore(ctx)), ctx.dtypes, strict=True)
             gradients = [None if it is None else _scaled(it, upstream, dtype) for it, dtype in pairs]
         else:
-            gradients = _spread(ctx.wants, ctx.operator(upstream, ctx.wants, *restore(ctx))[1:])
+            gradients = _spread(ctx.wants, ctx.operator(upstream, ctx.limit, ctx.wants, *restore(ctx))[1:])
         return None, None, None, *gradients, *[None] * (ctx.count - 3)
 
 
 def _scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass, and rounded once."""
-    if torch.compiler.is_compiling():
+    """Rounded once. On a GPU, `out` spares a tensor as large as the sums."""
+    if torch.compiler.is_compiling() or not are_plain((upstream,)):
         return (gradient * upstream).to(dtype)
     return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=dtype))

@@ -1,6 +1,7 @@
 """What every loss shares: its two operators, and their place in autograd."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,22 +67,20 @@ class Loss:
         torch.library.register_autograd(self.backward.registered, _Backward.backward, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        loss: Tensor
-        if is_eager() and are_plain(arguments):
-            input = arguments[0]
-            is_early = (
-                input.requires_grad
-                and input.dtype in _UNROUNDED
-                and input.numel() <= _EARLY_ELEMENTS
-                and arguments[1] != "none"
-                and torch.is_grad_enabled()
-            )
-            loss = (_Early if is_early else _Late).apply(input, self, arguments)
-        elif is_transforming():
-            loss = _Transformed.apply(self, *as_operands(arguments))
-        else:
-            loss = self.forward.registered(*as_operands(arguments))
-        return loss
+        apply: Callable[..., Tensor]
+        if not (is_eager() and are_plain(arguments)):
+            apply = partial(_Transformed.apply, self) if is_transforming() else self.forward.registered
+            return apply(*as_operands(arguments))
+        input = arguments[0]
+        is_early = (
+            input.requires_grad
+            and input.dtype in _UNROUNDED
+            and input.numel() <= _EARLY_ELEMENTS
+            and arguments[1] != "none"
+            and torch.is_grad_enabled()
+        )
+        apply = _Early.apply if is_early else _Late.apply
+        return apply(input, self, arguments)
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         arguments = restore(ctx)

@@ -15,6 +15,8 @@ from losshead._operator import is_transforming
 # In the order of torch's numbers for them.
 _REDUCTIONS = "none", "mean", "sum"
 _OLDEST_GPU = 7, 5
+# With more classes than this that are not neighbours in memory, torch's cross-entropy is the faster.
+_MOST_STRIDED_CLASSES = 256
 # `torch.nn.functional` looks these up at every call.
 _PLACES = (torch, "ctc_loss"), (torch._C._nn, "multilabel_margin_loss"), (torch._C._nn, "cross_entropy_loss")
 
@@ -76,6 +78,9 @@ def _cross_entropy(
         and not target.is_floating_point()
         and not input.is_nested
         and input.numel() > 0
+        and (input.dim() == 1 or input.stride(1) == 1 or input.shape[1] <= _MOST_STRIDED_CLASSES)
+        and 0 <= label_smoothing <= 1
+        and torch.autograd.forward_ad._current_level < 0
     )
     if is_ours:
         return cross_entropy(input, target, weight, None, ignore_index, None, _REDUCTIONS[reduction], label_smoothing)

@@ -33,6 +33,10 @@ def for_products(dtype: torch.dtype) -> Preference:
     return current()
 
 
+def workspace_limit() -> int | None:
+    return _preference.workspace_limit
+
+
 def current_ctc_backend() -> str | None:
     return _ctc_backend
 

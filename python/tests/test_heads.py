@@ -90,7 +90,7 @@ def test_bfloat16_is_as_exact_as_unfused_torch(device, make, reduction):
     theirs = head.unfused(F.linear(*head.tensors).float(), *head.labels, reduction=reduction)
     upstream = torch.rand_like(theirs) + 0.5 if reduction == "none" else torch.full_like(theirs, 4)
     results = head.results(head.loss(reduction=reduction), upstream), head.results(theirs, upstream)
-    for ours, unfused, exact in list(zip(*results, head.expected(upstream, reduction=reduction), strict=True))[1:3]:
+    for ours, unfused, exact in list(zip(*results, head.expected(upstream, reduction=reduction), strict=True))[1:]:
         assert ours.dtype == torch.bfloat16 and error(ours, exact) <= 1.01 * error(unfused, exact)
 
 
@@ -167,6 +167,30 @@ def test_options_and_modules_agree_with_the_separate_loss(device):
     module, (targets, frames, labels) = losshead.LinearCTCLoss(8, 7, device=device, **options), head.labels
     one = head.tensors[0][:, 0], targets[:1], frames[0], labels[0]
     assert_near(module(*one), losshead.ctc_loss(module.linear(one[0]), *one[1:], **options, input_kind="logits"))
+
+
+@each_head
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_empty_batch_has_zero_gradients(device, make, dtype):
+    head = make(device, dtype, batch=0)
+    assert not any(it.any() for it in head.results(head.loss(reduction="none").sum()))
+
+
+def test_backward_keeps_the_workspace_limit_of_forward():
+    head = text("cpu", batch=200, classes=2000)
+    with losshead.prefer(workspace_limit=1 << 20):
+        loss = head.loss(reduction="none").sum()
+    with torch.profiler.profile(profile_memory=True) as trace:
+        loss.backward()
+    assert 1 << 19 < max(event.cpu_memory_usage for event in trace.events()) <= 1 << 20
+
+
+def test_an_exported_head_refuses_to_train():
+    head = text("cpu")
+    arguments = head.tensors[0].detach(), *head.labels
+    loss = torch.export.export(losshead.LinearCrossEntropyLoss(8, 7), arguments).module()(*arguments)
+    with pytest.raises(RuntimeError, match="once it is exported"):
+        loss.backward()
 
 
 def test_every_token_ignored_follows_torch(device):

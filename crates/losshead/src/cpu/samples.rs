@@ -5,6 +5,7 @@ use super::workers::share;
 use crate::loss::{Definition, Run};
 use crate::workspace::{Region, Regions};
 use crate::{Reduction, Result};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Neighbouring samples share cache lines, so a worker takes this many bytes of them at once.
@@ -20,6 +21,26 @@ pub struct Samples {
     losses: Region,
     head: Regions,
     pub workers: usize,
+}
+
+/// Where workers find each sample's scale, and enter its loss.
+pub struct Book<'a> {
+    losses: &'a [AtomicU64],
+    scale: &'a (dyn Fn(usize) -> f64 + Sync),
+}
+
+impl Book<'_> {
+    /// The derivative of the caller's result by the sample's loss.
+    #[inline]
+    pub fn scale(&self, sample: usize) -> f64 {
+        assert!(sample < self.losses.len());
+        (self.scale)(sample)
+    }
+
+    #[inline]
+    pub fn enter(&self, sample: usize, loss: f64) {
+        self.losses[sample].store(loss.to_bits(), Ordering::Relaxed);
+    }
 }
 
 impl Samples {
@@ -59,24 +80,49 @@ impl Samples {
         mean_divisor: impl Fn(usize) -> f64 + Sync,
         solve: impl Fn(usize, usize, f64) -> f64 + Sync,
     ) {
+        let classes = problem.input_shape().as_ref().last().copied().unwrap_or(1);
+        let neighbors = RUN_BYTES.div_ceil(classes * problem.dtype().size());
+        let each = |part, turns: Range<usize>, book: &Book| {
+            for turn in turns {
+                let sample = sample_of(turn);
+                book.enter(sample, solve(part, turn, book.scale(sample)));
+            }
+        };
+        // SAFETY: the caller's duty is the same.
+        unsafe { self.solve_runs::<L, F>(problem, run, bytes, neighbors, mean_divisor, each) }
+    }
+
+    /// The same, for a `solve` that takes up to `most` turns at once and keeps the book itself.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::solve`].
+    pub unsafe fn solve_runs<L: Definition, F: Real>(
+        &self,
+        problem: &L,
+        run: &Run<L>,
+        bytes: usize,
+        most: usize,
+        mean_divisor: impl Fn(usize) -> f64 + Sync,
+        solve: impl Fn(usize, Range<usize>, &Book) + Sync,
+    ) {
         let &Run { upstream, workspace, .. } = run;
         // SAFETY: the workspace is ours.
         let losses = unsafe { self.losses.slice::<AtomicU64>(workspace) };
-        let divisor = |sample| if problem.reduction() == Reduction::Mean { mean_divisor(sample) } else { 1.0 };
-        let classes = problem.input_shape().as_ref().last().copied().unwrap_or(1);
-        let neighbors = RUN_BYTES.div_ceil(classes * problem.dtype().size());
         let window = run.part(losses.len());
         if window.is_first && window.table != 0 {
             losses.fill_with(AtomicU64::default);
         }
-        share(window.count, self.workers.min(window.count).max(1), neighbors, |worker, turns| {
-            for turn in window.first + turns.start..window.first + turns.end {
-                let sample = sample_of(turn);
-                // SAFETY: it was bound as one element for each sample, or one in all.
-                let upstream = upstream.map_or(1.0, |tensor| unsafe { tensor.element::<F>(sample).read() }.widened());
-                let loss = solve(workspace + self.head.size() + worker * bytes, turn, upstream / divisor(sample));
-                losses[sample].store(loss.to_bits(), Ordering::Relaxed);
-            }
+        let divisor = |sample| if problem.reduction() == Reduction::Mean { mean_divisor(sample) } else { 1.0 };
+        // SAFETY: it was bound as one element for each sample, or one in all.
+        let upstream = |sample| upstream.map_or(1.0, |tensor| unsafe { tensor.element::<F>(sample).read() }.widened());
+        let book = Book { losses, scale: &|sample| upstream(sample) / divisor(sample) };
+        share(window.count, self.workers.min(window.count).max(1), most, |worker, turns| {
+            solve(
+                workspace + self.head.size() + worker * bytes,
+                window.first + turns.start..window.first + turns.end,
+                &book,
+            );
         });
 
         let Some(output) = run.loss.filter(|_| window.is_last) else { return };

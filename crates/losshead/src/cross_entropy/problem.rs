@@ -18,7 +18,7 @@ pub struct Options {
     /// [`Reduction::Mean`] divides by the sum of the labels' weights. If every row is ignored, that gives a
     /// NaN loss and a zero gradient.
     pub reduction: Reduction,
-    /// A row with this label is not read, and costs nothing. It is -100 at first.
+    /// A row with this label costs nothing, whatever it holds. It is -100 at first.
     pub ignore_index: i64,
     /// The share of each label that is spread over all the classes, from 0 to 1.
     pub label_smoothing: f64,

@@ -13,8 +13,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 const OLDEST_ARCHITECTURE: u32 = 75;
 /// The first with FP8.
 pub const FP8_ARCHITECTURE: u32 = 89;
-/// Freed workspace that the easy calls keep for their next run.
-const POOL_RETAINS: u64 = 256 << 20;
+/// Freed workspace that the easy calls keep for their next run. It holds a head's chunk.
+const POOL_RETAINS: u64 = 1 << 30;
 
 /// An NVIDIA GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]

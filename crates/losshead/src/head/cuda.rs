@@ -53,6 +53,9 @@ pub unsafe fn find_gain(step: &Gain, queue: &Queue) -> Result {
     let job = GainJob {
         upstream: step.upstream.0.into(),
         upstreams: step.upstream.1 as u64,
+        labels: step.labels.map(|(labels, ..)| labels).into(),
+        inner: step.labels.map_or(1, |(_, inner, _)| inner as u64),
+        ignored: step.labels.map_or(0, |(.., ignored)| ignored as u64),
         weights: step.weights.0.into(),
         classes: step.weights.1 as u64,
         divisor_at: step.divisor_at as u64,

@@ -114,8 +114,10 @@ impl<L: Projected> Call<'_, L> {
         let Plan { problem, loss, layout, .. } = self.plan;
         let (per_sample, to) = (self.upstream.is_some_and(|it| it.strides[0] != 0), layout.gain.within(self.workspace));
         let weights = L::class_weights(&self.labels).map(|row| row.swapping(0, 2));
+        let (samples, keep) = (problem.loss.samples(), problem.loss.keep(&self.labels));
         let step = Gain {
-            upstream: (self.upstream, if per_sample { problem.loss.samples() } else { 1 }),
+            upstream: (self.upstream, if per_sample { samples } else { samples.min(1) }),
+            labels: keep.ignored.filter(|_| per_sample).map(|ignored| (keep.tensor, problem.grid()[1], ignored)),
             weights: (weights, weights.map_or(1, |_| problem.classes())),
             divisor_at: loss.engine().divisor_at(shared.run.workspace).unwrap_or(0),
             headroom: (Gain::CEILING / problem.loss.gradient_bound()) as f32,

@@ -6,7 +6,7 @@ use crate::cuda::compile::Kernel;
 use crate::cuda::kernel::memory::{Strided, read, write};
 use crate::cuda::kernel::patch::{ITEMS, Patches, UNITS};
 use crate::cuda::kernel::ptx::{Space, load, store};
-use crate::cuda::kernel::real::{Real, constant};
+use crate::cuda::kernel::real::{Real, constant, is_poison};
 use crate::cuda::kernel::team::{Combine, reduce};
 use bytemuck::{Pod, Zeroable};
 use cubecl_core as cubecl;
@@ -101,6 +101,9 @@ fn move_rows<F: Real>(job: &MoveJob, #[comptime] from: DType, #[comptime] to: DT
 pub struct GainJob {
     pub upstream: Strided,
     pub upstreams: u64,
+    pub labels: Strided,
+    pub inner: u64,
+    pub ignored: u64,
     pub weights: Strided,
     pub classes: u64,
     pub divisor_at: u64,
@@ -129,12 +132,18 @@ impl Kernel for GainKernel {
 }
 
 #[cube]
-fn greatest(tensor: &Strided, count: u64, #[comptime] reduction: usize) -> f32 {
+fn greatest(job: &GainJob, tensor: &Strided, count: u64, #[comptime] is_upstream: bool) -> f32 {
     let mut greatest = 0.0f32;
     for index in range_stepped(UNIT_POS_X, count as u32, GAIN_UNITS) {
-        greatest = greatest.max(tensor.upstream::<f32>(index).abs());
+        let magnitude = tensor.upstream::<f32>(index).abs();
+        let mut counts = !is_poison::<f32>(magnitude);
+        if is_upstream.runtime() && job.labels.is_present() {
+            let label = job.labels.integer(index / job.inner as u32, index % job.inner as u32);
+            counts = counts && label as u64 != job.ignored;
+        }
+        greatest = select(counts, greatest.max(magnitude), greatest);
     }
-    reduce::<f32>(greatest, Combine::Max, GAIN_UNITS, reduction)
+    reduce::<f32>(greatest, Combine::Max, GAIN_UNITS, comptime![usize::from(is_upstream)])
 }
 
 /// One cube, with shared memory for two reductions.
@@ -144,7 +153,7 @@ fn find_gain(job: &GainJob) {
     if job.divisor_at != 0 {
         room *= f32::cast_from(load::<f64>(job.divisor_at, Space::Global)).abs();
     }
-    room = room / greatest(&job.upstream, job.upstreams, 0usize) / greatest(&job.weights, job.classes, 1usize);
+    room = room / greatest(job, &job.upstream, job.upstreams, true) / greatest(job, &job.weights, job.classes, false);
     let room = room
         .max(constant::<f32>(comptime![Gain::LEAST as f64]))
         .min(constant::<f32>(comptime![1.0 / Gain::LEAST as f64]));

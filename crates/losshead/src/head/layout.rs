@@ -17,6 +17,8 @@ const GRANULE: usize = 8;
 const TILE: usize = 128;
 /// Rows of a chunk start at whole cache lines.
 const PITCH: usize = 128;
+/// Room for any algorithm that the tuner may find for a product.
+const RACE_BYTES: usize = 33 << 20;
 
 /// A `[rows, columns]` tensor in the workspace.
 #[derive(Clone, Copy, Debug)]
@@ -147,7 +149,8 @@ impl Layout {
         let places = self.places(layer, 0, on_host);
         let backward = |adds| self.backward(problem, &places, self.capacity, problem.wants_input_gradient, adds);
         let mut all = self.forward(problem, &places, self.capacity).chain(backward(false)).chain(backward(true));
-        all.try_fold(0, |most, terms| Ok(terms.workspace_size(device, preference)?.max(most)))
+        let to_race = if preference.tuned && !on_host { RACE_BYTES.min(preference.workspace_room()) } else { 0 };
+        all.try_fold(to_race, |most, terms| Ok(terms.workspace_size(device, preference)?.max(most)))
     }
 
     pub fn places(&self, mut layer: Parameters<Tensor>, workspace: usize, on_host: bool) -> Places {

@@ -54,8 +54,10 @@ impl Move {
 /// that brings its bound nearest below [`Gain::CEILING`], and the sums in f32 are divided by it.
 #[derive(Clone, Copy)]
 pub struct Gain {
-    /// f32s, with their number. One is taken for what is absent.
+    /// f32s, with their number. One is taken for what is absent, and only finite ones count for the bound.
     pub upstream: (Option<Tensor>, usize),
+    /// If there is one for each row: the labels, their second dimension, and the one whose row does not count either.
+    pub labels: Option<(Tensor, usize, i64)>,
     pub weights: (Option<Tensor>, usize),
     /// The address of an f64, or zero for one.
     pub divisor_at: usize,

@@ -52,15 +52,15 @@ pub const CACHED_PLANS: usize = 8192;
 /// a new size may hold a race.
 pub fn multiply(operands: &mut Operands, preference: Preference, stream: &Stream) -> Result {
     let call = operands.bind(stream)?;
-    let plan = shared_plan(call.problem, preference, stream)?;
+    let plan = shared_plan(call.problem, preference, stream.device(), Some(stream))?;
     stream.with_workspace(plan.workspace_size(), |workspace| plan.run_bound(&call, workspace, stream))
 }
 
-fn shared_plan(problem: Problem, preference: Preference, stream: &Stream) -> Result<Arc<Plan>> {
+/// A `tuned` plan needs a stream to race on.
+fn shared_plan(problem: Problem, preference: Preference, device: Device, stream: Option<&Stream>) -> Result<Arc<Plan>> {
     type Plans = LruCache<(Problem, Device, Preference), Arc<Plan>>;
     static PLANS: LazyLock<Mutex<Plans>> =
         LazyLock::new(|| Mutex::new(LruCache::new(const { NonZero::new(CACHED_PLANS).unwrap() })));
-    let device = stream.device();
     // A CPU plan costs less than a lookup, and is made for the current pool.
     if device == Device::Cpu {
         return Plan::new(problem, device, preference).map(Arc::new);
@@ -69,10 +69,10 @@ fn shared_plan(problem: Problem, preference: Preference, stream: &Stream) -> Res
     if let Some(plan) = plans().get(&key) {
         return Ok(plan.clone());
     }
-    let (plan, is_final) = match preference.tuned {
+    let (plan, is_final) = match stream.filter(|_| preference.tuned) {
         // Under capture there is no race, and a later call should hold one.
         #[cfg(feature = "cuda")]
-        true => (crate::tune::plan(problem, preference, stream)?, !stream.is_capturing()?),
+        Some(stream) => (crate::tune::plan(problem, preference, stream)?, !stream.is_capturing()?),
         _ => (Plan::new(problem, device, preference)?, true),
     };
     let plan = Arc::new(plan);

@@ -27,7 +27,9 @@ impl Terms {
     /// The workspace of the plan within the preference's limit, or else of the smallest. Addresses count
     /// only for their alignment.
     pub fn workspace_size(&self, device: Device, preference: Preference) -> Result<usize> {
-        Ok(Plan::nearest(self.problem(), device, preference)?.workspace_size())
+        let (problem, preference) = (self.problem(), preference.with_tuning(false));
+        let within = shared_plan(problem, preference, device, None).map(|plan| plan.workspace_size());
+        within.or_else(|_| Ok(Plan::nearest(problem, device, preference)?.workspace_size()))
     }
 
     /// # Safety
@@ -35,7 +37,7 @@ impl Terms {
     /// The tensors must be bound to these sizes and the stream. The workspace must have as many bytes as the
     /// preference's limit.
     pub unsafe fn run(&self, preference: Preference, workspace: usize, stream: &Stream) -> Result {
-        let plan = shared_plan(self.problem(), preference, stream)?;
+        let plan = shared_plan(self.problem(), preference, stream.device(), Some(stream))?;
         let mut values = Values { addresses: [0; Role::COUNT], alpha: 1.0, beta: self.adds.into() };
         for (role, tensor) in
             [(Role::A, Some(self.a)), (Role::B, Some(self.b)), (Role::D, Some(self.d)), (Role::Bias, self.bias)]

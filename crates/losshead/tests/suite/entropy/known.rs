@@ -34,7 +34,7 @@ pub fn entropy_can_ignore_a_class(rig: &Rig) {
 pub fn entropy_masks_and_offsets_cost_no_precision(rig: &Rig) {
     for (dtype, features) in FLOATS.into_iter().flat_map(|dtype| [0, 1, 8].map(|features| (dtype, features))) {
         for mask in [f64::NEG_INFINITY, least_finite(dtype).max(-1e15), least_finite(dtype)] {
-            let case = Case::new(&[1.0, mask, 0.5, mask, -2.0], &[0, 4]).with_features(features);
+            let case = Case::new(&[1.0, mask, 0.5, mask, -2.0], &[0, 4].repeat(1 + features)).with_features(features);
             assert_matches(rig, &Case { dtype, ..case });
         }
     }
@@ -49,10 +49,10 @@ pub fn entropy_masks_and_offsets_cost_no_precision(rig: &Rig) {
 }
 
 pub fn entropy_poison_spoils_one_row(rig: &Rig) {
-    for (classes, poison, features) in
-        [(5, f64::NAN, 0), (5, f64::INFINITY, 8), (300, f64::NAN, 10), (9000, f64::INFINITY, 0)]
-    {
-        let mut case = Case { targets: vec![0, 1], ..Case::random(1, [1, 2, classes]) }.with_features(features);
+    let sizes = [(2, 5, 0), (2, 5, 8), (20, 5, 0), (20, 5, 10), (2, 300, 10), (2, 9000, 0)];
+    for ((rows, classes, features), poison) in sizes.into_iter().flat_map(|it| [(it, f64::NAN), (it, f64::INFINITY)]) {
+        let mut case =
+            Case { targets: [0, 1].repeat(rows / 2), ..Case::random(1, [1, rows, classes]) }.with_features(features);
         let clean = assert_matches(rig, &case);
         case.input[classes - 1] = poison;
         let found = case.run(rig).unwrap();

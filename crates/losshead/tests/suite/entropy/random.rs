@@ -8,7 +8,7 @@ use proptest::sample::select;
 prop_compose! {
     pub fn cases()(
         seed: u64,
-        shape in (1..4usize, 0..12usize, prop_oneof![1..6usize, 6..300usize]),
+        shape in (1..4usize, prop_oneof![0..12usize, 12..40usize], prop_oneof![1..6usize, 6..300usize]),
         dtype in select(&FLOATS),
         features in prop_oneof![Just(0), 0..16usize],
         reduction in select(&[Reduction::None, Reduction::Sum, Reduction::Mean]),
@@ -42,9 +42,11 @@ pub fn entropy_at_every_width_of_row_matches_the_reference(rig: &Rig) {
 }
 
 pub fn entropy_of_many_rows_has_the_right_mean(rig: &Rig) {
-    let mut case = Case::random(0, [2, 4500, 3]).with_features(1);
-    case.options.reduction = Reduction::Mean;
-    assert_matches(rig, &case);
+    for (shape, features) in [([2, 4500, 3], 1), ([2, 300, 21], 15)] {
+        let mut case = Case::random(0, shape).with_features(features);
+        case.options.reduction = Reduction::Mean;
+        assert_matches(rig, &case);
+    }
 }
 
 pub fn entropy_applies_upstream_before_rounding(rig: &Rig) {

@@ -40,6 +40,18 @@ pub fn head_keeps_small_and_large_terms_in_f16(rig: &Rig) {
     }
 }
 
+/// As when the square root is taken of an ignored row's zero.
+pub fn head_lets_no_other_upstream_gradient_swamp_a_row(rig: &Rig) {
+    let with = |targets: &[i64], upstream: &[f64]| {
+        let inner =
+            entropy::Case { upstream: Some(upstream.to_vec()), ..tokens(DType::F16, 3, targets, Reduction::None) };
+        Case::random(0, Inner::Entropy(inner), 4).run(rig).unwrap().gradients
+    };
+    let usual = with(&[0, -100, 2], &[1.0; 3]);
+    assert!([f64::INFINITY, 1e30].into_iter().all(|it| with(&[0, -100, 2], &[1.0, it, 1.0]) == usual));
+    assert_eq!(with(&[0, 1, 2], &[1.0, f64::INFINITY, 1.0])[0][..4], usual[0][..4]);
+}
+
 pub fn head_with_every_row_ignored_has_a_nan_mean_and_no_gradient(rig: &Rig) {
     for (dtype, is_captured) in [(DType::F32, false), (DType::F16, false), (DType::F16, true)] {
         let inner = Inner::Entropy(tokens(dtype, 5, &[-100; 3], Reduction::Mean));

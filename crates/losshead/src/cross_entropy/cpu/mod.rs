@@ -1,0 +1,162 @@
+//! The CPU back end: each worker solves whole rows.
+
+mod row;
+mod terms;
+mod tile;
+
+use super::{Problem, Run};
+use crate::cpu::math::{Real, WIDEST_VECTOR};
+use crate::cpu::samples::Samples;
+use crate::cpu::workers::threads_for;
+use crate::loss::{CpuEngine, Definition, Engine, table_entry};
+use crate::workspace::{Region, Regions};
+use crate::{DType, Error, Fault, Reduction, Result};
+use fearless_simd::{Level, Simd, dispatch};
+use terms::weight_of;
+use tile::TILE;
+
+/// A row costs about as much as this many classes, however short it is.
+const ROW_COST: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct CpuPlan {
+    samples: Samples,
+    /// In each worker's part: the logits of a row or a tile, the soft cap's slopes, and the classes' weights.
+    buffers: [Region; 3],
+    part_bytes: usize,
+}
+
+impl Engine for CpuPlan {
+    fn workspace_size(&self, _gradient: bool) -> usize {
+        self.samples.workspace_size(self.part_bytes)
+    }
+
+    fn variant(&self) -> String {
+        "rows".into()
+    }
+
+    fn divisor_at(&self, workspace: usize) -> Option<usize> {
+        Some(self.samples.divisor.within(workspace))
+    }
+}
+
+impl CpuEngine<Problem> for CpuPlan {
+    fn new(problem: &Problem, limit: usize) -> Result<Self> {
+        let (mut regions, options) = (Regions::default(), problem.options);
+        let rows = if tile::fits(problem) { TILE } else { 1 };
+        let bytes = (rows * problem.classes * problem.dtype.math().size()).next_multiple_of(WIDEST_VECTOR);
+        let mut buffer = |is_needed: bool| regions.add(&[usize::from(is_needed), bytes]);
+        let buffers = [buffer(true)?, buffer(options.softcap.is_some())?, buffer(options.label_smoothing > 0.0)?];
+        let threads = threads_for(problem.samples() * (problem.classes + ROW_COST));
+        let samples = Samples::new(problem.samples(), threads)?.fitted(regions.size(), limit)?;
+        Ok(Self { samples, buffers, part_bytes: regions.size() })
+    }
+
+    unsafe fn run(&self, problem: &Problem, run: &Run, level: Level) -> Result {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match problem.dtype {
+                DType::F64 => dispatch!(level, simd => self.run_in::<_, f64>(simd, problem, run)),
+                _ => dispatch!(level, simd => self.run_in::<_, f32>(simd, problem, run)),
+            }
+        }
+    }
+}
+
+/// Checks every label before anything is written, and adds up their weights.
+///
+/// # Safety
+///
+/// The run must be bound to the problem, in `F`.
+unsafe fn tally<F: Real>(problem: &Problem, run: &Run) -> Result<f64> {
+    let (&Problem { rows: [outer, inner], classes, options, .. }, mut sum) = (problem, 0.0);
+    for (sample, (outer, inner)) in (0..outer).flat_map(|outer| (0..inner).map(move |inner| (outer, inner))).enumerate()
+    {
+        // SAFETY: the targets were bound to this shape.
+        match unsafe { run.labels.targets.integer(outer, inner) } {
+            label if label == options.ignore_index => {}
+            // SAFETY: the label is a class.
+            label if (label as u64) < classes as u64 => sum += unsafe { weight_of::<F>(run, label as usize) },
+            value => {
+                let limit = classes as i64 - 1;
+                return Err(Error::InvalidSample {
+                    operation: Problem::OPERATION,
+                    sample,
+                    fault: Fault::Label,
+                    value,
+                    limit,
+                });
+            }
+        }
+    }
+    Ok(sum)
+}
+
+impl CpuPlan {
+    unsafe fn run_in<S: Simd, F: Real>(&self, simd: S, problem: &Problem, run: &Run) -> Result {
+        let (window, inner, options) = (run.part(problem.samples()), problem.rows[1], problem.options);
+        // SAFETY: the workspace is ours, and the run is bound.
+        let divisor = unsafe {
+            let stored = &mut self.samples.divisor.slice::<f64>(run.workspace)[0];
+            if window.is_first {
+                let weight = tally::<F>(problem, run)?;
+                *stored = if options.reduction == Reduction::Mean { weight } else { 1.0 };
+            }
+            *stored
+        };
+        // SAFETY: a table has an entry for each turn.
+        let sample_of = |turn| unsafe { table_entry(window.table, turn) };
+        let solve = |part, turn: usize, scale| {
+            let sample = sample_of(turn);
+            let (outer, within) = (sample / inner, sample % inner);
+            let place = if run.window.is_some() { (0, turn - window.first) } else { (outer, within) };
+            simd.vectorize(
+                // SAFETY: the run is bound, its labels were checked, and each row and part has one worker.
+                #[inline(always)]
+                || unsafe {
+                    let (label, buffers) =
+                        (run.labels.targets.integer(outer, within), self.buffers.map(|it| it.slice(part)));
+                    row::solve::<S, F::Native<S>>(simd, problem, run, place, label, scale, buffers)
+                },
+            )
+        };
+        // SAFETY: the run is bound, with the workspace for these parts.
+        unsafe {
+            if tile::suits(problem, run) {
+                self.samples.solve_runs::<_, F>(
+                    problem,
+                    run,
+                    self.part_bytes,
+                    TILE,
+                    |_| divisor,
+                    |part, mut samples, book| {
+                        while !samples.is_empty() {
+                            let (outer, first) = (samples.start / inner, samples.start % inner);
+                            let rows = first..inner.min(first + samples.len());
+                            samples.start += rows.len();
+                            simd.vectorize(
+                                #[inline(always)]
+                                || {
+                                    tile::solve::<S, F::Native<S>>(
+                                        simd,
+                                        problem,
+                                        run,
+                                        (outer, rows),
+                                        book,
+                                        self.buffers.map(|it| it.slice(part)),
+                                    )
+                                },
+                            );
+                        }
+                    },
+                );
+            } else {
+                self.samples.solve::<_, F>(problem, run, self.part_bytes, sample_of, |_| divisor, solve);
+            }
+            if let (Some(loss), Reduction::Mean, 0) = (run.loss, options.reduction, problem.samples()) {
+                loss.element::<F>(0).write(F::nan());
+            }
+        }
+        Ok(())
+    }
+}
