@@ -3,7 +3,8 @@
     python python/benchmarks/eager.py --device cuda [ctc margin ...]
 
 A loss's time includes its backward pass. The contenders take turns, and each time is the median of seven trials.
-With --kernels it also gives the sum of each one's kernels and copies, and its peak memory. Liger is timed if installed.
+With --kernels it also gives the sum of each one's kernels and copies, and its peak memory. Liger is timed if installed,
+and `align` needs torchaudio.
 """
 
 import argparse
@@ -42,6 +43,7 @@ LINEAR_ENTROPY: dict[str, list[tuple[int, int, int, float]]] = {
     "cuda": [(16384, 768, 50257, 0), (16384, 1024, 151936, 0), (8192, 4096, 128256, 0), (8192, 4096, 128256, 0.5)],
     "cpu": [(1024, 768, 50257, 0)],
 }
+ALIGN = [(500, 1, 100), (3000, 1, 800), (30000, 1, 8000), (500, 64, 100)]
 MATMUL = [(16, 4096, 4096), (512, 1024, 1024), (4096, 50257, 768)]
 # Seconds for one trial, and after which a slow contender is not timed again.
 TRIAL, PATIENCE = 0.02, 1.0
@@ -62,7 +64,7 @@ def race(steps: dict[str, Step], device: str) -> dict[str, float]:
         return (time.perf_counter() - start) / calls
 
     first = {name: seconds(step, 1) for name, step in steps.items()}
-    is_slow = {name: device == "cpu" and first[name] > PATIENCE for name in steps}
+    is_slow = {name: "cpu" in device + name and first[name] > PATIENCE for name in steps}
     times = {name: [first[name] if is_slow[name] else seconds(step, 3)] for name, step in steps.items()}
     for _, (name, step) in itertools.product(range(7), steps.items()):
         if sum(times[name]) < PATIENCE:
@@ -208,6 +210,26 @@ def linear_entropy(device: str) -> Rows:
         )
 
 
+def align(device: str) -> Rows:
+    """torchaudio takes one sample at a time. For a single one, its CPU is a peer on either device."""
+    theirs = importlib.import_module("torchaudio.functional").forced_align
+
+    def in_turn(samples: list[tuple[torch.Tensor, ...]]) -> object:
+        return [theirs(*sample) for sample in samples]
+
+    for frames, batch, labels in ALIGN:
+        tensors = torch.randn(batch, frames, 32).log_softmax(2), torch.randint(1, 32, (batch, labels)).int()
+        peers: dict[str, Step] = {}
+        for place in {device, "cpu"} if batch == 1 else {device}:
+            samples = list(zip(*(it.to(place).split(1) for it in tensors), strict=True))
+            peers[f"torchaudio on {place}"] = partial(in_turn, samples)
+        yield (
+            (frames, batch, labels),
+            {"ours": partial(losshead.forced_align, *(it.to(device) for it in tensors))},
+            peers,
+        )
+
+
 def matmul(device: str) -> Rows:
     dtype = usual_dtype(device)
     for m, n, k in MATMUL if device == "cuda" else MATMUL[:2]:
@@ -221,7 +243,9 @@ def matmul(device: str) -> Rows:
 
 
 def main() -> None:
-    groups = {group.__name__: group for group in (ctc, margin, changing, entropy, linear_ctc, linear_entropy, matmul)}
+    groups = {
+        group.__name__: group for group in (ctc, margin, changing, entropy, linear_ctc, linear_entropy, matmul, align)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("groups", nargs="*", default=list(groups), help=", ".join(groups))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])

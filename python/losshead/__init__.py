@@ -3,6 +3,7 @@
 import importlib.util
 
 from losshead import _native
+from losshead._align import TokenSpan, WordSpan, forced_align, merge_tokens, merge_words
 from losshead._cross_entropy import CrossEntropyLoss, LinearCrossEntropyLoss, cross_entropy, linear_cross_entropy
 from losshead._ctc import CTCLoss, LinearCTCLoss, ctc_loss, linear_ctc_loss
 from losshead._errors import InputError, check
@@ -19,12 +20,17 @@ __all__ = [
     "LinearCTCLoss",
     "LinearCrossEntropyLoss",
     "MultiLabelMarginLoss",
+    "TokenSpan",
+    "WordSpan",
     "check",
     "cross_entropy",
     "ctc_loss",
+    "forced_align",
     "linear_cross_entropy",
     "linear_ctc_loss",
     "matmul",
+    "merge_tokens",
+    "merge_words",
     "multilabel_margin_loss",
     "patch",
     "prefer",

@@ -1,21 +1,18 @@
 """CTC loss."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from losshead import _native, _preference
-from losshead._errors import invalid, require_tensors
+from losshead._errors import require_tensors
 from losshead._head import Head
+from losshead._labels import InputKind, Lengths, as_integers, as_lengths
 from losshead._loss import Call, Loss
-from losshead._operator import as_tensor
 from losshead._preference import Preference
-
-InputKind = Literal["log_probs", "logits", "scores"]
-Lengths = Tensor | Sequence[int] | int
 
 
 def _run(call: Call, preference: Preference, arguments: tuple[Any, ...]) -> None:
@@ -31,31 +28,6 @@ _CTC = Loss(
 _HEAD = Head(_CTC)
 
 
-def _integers(tensor: Tensor, input: Tensor) -> Tensor:
-    """In a type and a place that the library reads."""
-    if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32:
-        tensor = tensor.long()
-    if not tensor.is_cpu:
-        return tensor if tensor.device == input.device else tensor.to(input.device)
-    # A compiled graph may be captured, and then nothing may be on the host.
-    if torch.compiler.is_compiling() and _preference.current_ctc_backend() != "cudnn":
-        return tensor.to(input.device, non_blocking=True)
-    return tensor
-
-
-def _lengths(name: str, lengths: Lengths, input: Tensor) -> Tensor | tuple[int, ...]:
-    """Those on the host are copied, since callers may reuse them before backward."""
-    if not isinstance(lengths, Tensor):
-        lengths = tuple(lengths) if isinstance(lengths, Iterable) else (lengths,)
-        if not torch.compiler.is_compiling():
-            return lengths
-        lengths = as_tensor(lengths)
-    if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype is torch.bool:
-        raise invalid(name, f"type {lengths.dtype}", "integers")
-    lengths = lengths if lengths.dim() == 1 else lengths.reshape(-1)
-    return _integers(lengths.clone() if lengths.is_cpu else lengths, input)
-
-
 def _apply(
     loss: Callable[..., Tensor],
     input: Tensor,
@@ -65,10 +37,10 @@ def _apply(
     target_lengths: Lengths,
     *options: Any,
 ) -> Tensor:
-    lengths = _lengths("input_lengths", input_lengths, input), _lengths("target_lengths", target_lengths, input)
+    lengths = as_lengths("input_lengths", input_lengths, input), as_lengths("target_lengths", target_lengths, input)
     if input.dim() == 2:
-        return loss(input.unsqueeze(1), reduction, _integers(targets, input), *lengths, *options).squeeze(0)
-    return loss(input, reduction, _integers(targets, input), *lengths, *options)
+        return loss(input.unsqueeze(1), reduction, as_integers(targets, input), *lengths, *options).squeeze(0)
+    return loss(input, reduction, as_integers(targets, input), *lengths, *options)
 
 
 def ctc_loss(

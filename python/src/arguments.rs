@@ -3,6 +3,7 @@
 use crate::dlpack;
 use crate::error::Result;
 use crate::pages::ask_for_huge_pages;
+use losshead::ctc::InputKind;
 use losshead::{DType, Device, Error, Precision, Preference, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -71,6 +72,18 @@ pub fn choice<T: Copy>(name: &'static str, text: &str, choices: &[(&str, T)]) ->
         let known: Vec<_> = choices.iter().map(|(known, _)| format!("{known:?}")).collect();
         Error::invalid(name, format_args!("{text:?}"), known.join(" or "))
     })
+}
+
+pub fn input_kind(name: &str) -> losshead::Result<InputKind> {
+    choice(
+        "input_kind",
+        name,
+        &[("log_probs", InputKind::LogProbs), ("logits", InputKind::Logits), ("scores", InputKind::Scores)],
+    )
+}
+
+pub fn blank_of(blank: i64) -> losshead::Result<usize> {
+    blank.try_into().map_err(|_| Error::invalid("blank", blank, "a class, from 0 on"))
 }
 
 /// The package's `Preference`: whether precision may be reduced, determinism, tuning and the workspace limit.

@@ -1,5 +1,6 @@
 //! `losshead._native`: turns torch's tensors into views. The package allocates every output.
 
+mod align;
 mod arguments;
 mod dlpack;
 mod error;
@@ -15,6 +16,8 @@ use pyo3::prelude::*;
 mod _native {
     use pyo3::prelude::*;
 
+    #[pymodule_export]
+    use crate::align::{forced_align, token_spans, word_spans};
     #[pymodule_export]
     use crate::losses::{cross_entropy_loss, ctc_loss, multilabel_margin_loss};
     #[pymodule_export]

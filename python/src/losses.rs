@@ -1,11 +1,10 @@
 //! The losses. Each takes a call, then the arguments of its torch operator.
 
-use crate::arguments::{Tensor, Wishes, choice, lengths, optional, view, view_mut};
+use crate::arguments::{Tensor, Wishes, blank_of, choice, input_kind, lengths, optional, view, view_mut};
 use crate::error::{Result, renamed};
 use crate::streams::{self, Faults};
-use losshead::ctc::InputKind;
 use losshead::head::{self, Layer};
-use losshead::{Backend, Error, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
+use losshead::{Backend, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
 use pyo3::prelude::*;
 
 /// A head's weight and bias, and their gradients.
@@ -74,10 +73,9 @@ pub fn ctc_loss(
         input_lengths,
         target_lengths,
     };
-    let kinds = [("log_probs", InputKind::LogProbs), ("logits", InputKind::Logits), ("scores", InputKind::Scores)];
     let options = ctc::Options {
-        input_kind: choice("input_kind", kind, &kinds)?,
-        blank: blank.try_into().map_err(|_| Error::invalid("blank", blank, "a class, from 0 on"))?,
+        input_kind: input_kind(kind)?,
+        blank: blank_of(blank)?,
         reduction: reduction(reduction_name)?,
         zero_infinity,
     };

@@ -1,5 +1,6 @@
 //! The `losshead` command.
 
+mod align;
 mod array_file;
 mod bench;
 mod ctc;
@@ -8,6 +9,7 @@ mod files;
 mod info;
 mod processor;
 mod progress;
+mod recording;
 #[cfg(feature = "cuda")]
 mod tune;
 mod vocabulary;
@@ -24,6 +26,8 @@ enum Command {
     Info,
     /// Score a transcript against a model's emissions
     Ctc(ctc::Arguments),
+    /// Find when each word of a transcript is said
+    Align(align::Arguments),
     /// Time the operations, each beside its hardware floor
     Bench(bench::Arguments),
     /// Race the ways in which a GPU can do an operation, and store the winners
@@ -35,6 +39,7 @@ fn main() -> ExitCode {
     let report = match Command::parse() {
         Command::Info => Ok(info::report()),
         Command::Ctc(arguments) => ctc::run(&arguments),
+        Command::Align(arguments) => align::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments),
         #[cfg(feature = "cuda")]
         Command::Tune(arguments) => tune::run(&arguments),

@@ -15,6 +15,15 @@ impl Progress {
         Ok(Self { bar: ProgressBar::new(count as u64).with_style(style).with_finish(ProgressFinish::AndClear), count })
     }
 
+    /// For one long step, whose time it shows.
+    pub fn of_one(work: String) -> Result<Self> {
+        let progress = Self::new(1)?;
+        progress.bar.set_style(ProgressStyle::with_template("{spinner} {elapsed} {msg}")?);
+        progress.bar.enable_steady_tick(std::time::Duration::from_millis(100));
+        progress.start(0, work);
+        Ok(progress)
+    }
+
     pub fn start(&self, index: usize, workload: impl std::fmt::Display) {
         self.bar.set_position(index as u64);
         self.detail(workload.to_string());

@@ -15,8 +15,21 @@ pub struct Vocabulary {
     /// Without the blank and the delimiter.
     letters: HashMap<char, u32>,
     pub blank: u32,
-    delimiter: Option<u32>,
+    pub delimiter: Option<u32>,
     pub classes: usize,
+}
+
+/// The label of a word that cannot be spelled.
+pub const WILDCARD: i32 = -1;
+
+/// What is spoken between two spaces or dashes.
+pub struct Word<'a> {
+    /// As it was typed, with its punctuation.
+    pub text: &'a str,
+    /// Where it starts in the transcript.
+    pub offset: usize,
+    /// `None` if the vocabulary cannot spell it.
+    pub letters: Option<Vec<u32>>,
 }
 
 impl Vocabulary {
@@ -49,21 +62,47 @@ impl Vocabulary {
         Ok(Self { letters, blank, delimiter, classes: tokens.values().max().map_or(0, |&last| last as usize + 1) })
     }
 
-    /// The transcript's labels. Case, accents and punctuation are kept where the vocabulary has them.
+    /// Case, accents and punctuation are spelled where the vocabulary has them.
+    pub fn words<'a>(&self, transcript: &'a str) -> Vec<Word<'a>> {
+        let mut end = 0;
+        let word = |piece: &'a str| {
+            end += piece.len();
+            let letters = self.spell_word(piece.trim_end_matches(|letter| self.separates(letter)));
+            Word { text: piece.trim_end(), offset: end - piece.len(), letters }
+        };
+        let words = transcript.split_inclusive(|letter| self.separates(letter)).map(word);
+        words.filter(|word| word.letters.as_ref().is_none_or(|letters| !letters.is_empty())).collect()
+    }
+
+    /// The words' labels, with the delimiter between them.
+    pub fn labels(&self, words: &[Word]) -> Vec<i64> {
+        let of_word = |word: &Word| {
+            word.letters.as_ref().map_or(vec![WILDCARD.into()], |it| it.iter().map(|&letter| letter.into()).collect())
+        };
+        words.iter().map(of_word).collect::<Vec<_>>().join(self.delimiter.map(i64::from).as_slice())
+    }
+
+    /// The labels of a transcript that needs no wildcard.
     pub fn spell(&self, transcript: &str) -> Result<Vec<i64>> {
-        let mut labels = Vec::new();
-        for (line, text) in (1..).zip(transcript.lines()) {
-            for word in text.split(|letter| self.separates(letter)) {
-                let Some(letters) = self.spell_word(word) else {
-                    bail!("the vocabulary cannot spell {word:?}, on line {line}: write it as it is spoken");
-                };
-                if !labels.is_empty() && !letters.is_empty() {
-                    labels.extend(self.delimiter.map(i64::from));
-                }
-                labels.extend(letters.into_iter().map(i64::from));
-            }
+        let words = self.words(transcript);
+        if let Some(Word { text, offset, .. }) = words.iter().find(|word| word.letters.is_none()) {
+            let line = 1 + transcript[..*offset].matches('\n').count();
+            bail!("the vocabulary cannot spell {text:?}, on line {line}: write it as it is spoken");
         }
-        Ok(labels)
+        Ok(self.labels(&words))
+    }
+
+    /// What a plot calls a label.
+    pub fn name(&self, label: i64) -> String {
+        match u32::try_from(label) {
+            Err(_) => "wildcard".into(),
+            Ok(class) if class == self.blank => "blank".into(),
+            Ok(class) => self
+                .letters
+                .iter()
+                .find(|(_, it)| **it == class)
+                .map_or("space".into(), |(letter, _)| letter.to_string()),
+        }
     }
 
     fn separates(&self, letter: char) -> bool {

@@ -81,6 +81,8 @@ pub enum Fault {
     BlankLabel,
     /// It is the last sample, and the concatenated targets do not end where it does.
     LengthSum,
+    /// Its target needs more frames than the limit, which it has.
+    TooLong,
 }
 
 impl Fault {
@@ -90,6 +92,7 @@ impl Fault {
             Self::TargetLength => format!("has target length {value}, expected 0 to {limit}"),
             Self::Label => format!("has label {value}, expected a class from 0 to {limit}"),
             Self::BlankLabel => format!("has the blank ({value}) in its target"),
+            Self::TooLong => format!("has a target that needs {value} frames, but only {limit} frames"),
             Self::LengthSum => {
                 format!("brings the sum of the target lengths to {value}, but `targets` has {limit} labels")
             }

@@ -48,6 +48,7 @@ mod tensor;
 pub mod tune;
 mod workspace;
 
+pub use ctc::align;
 pub use device::{Allocator, Device, Stream};
 pub use dtype::{DType, Element};
 pub use error::{Error, Fault, Result};

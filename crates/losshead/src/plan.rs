@@ -140,6 +140,8 @@ pub enum Operation {
     LinearCtc,
     /// Cross-entropy in a [`crate::head`].
     LinearCrossEntropy,
+    /// [`crate::align`].
+    Align,
 }
 
 impl fmt::Display for Operation {
@@ -152,6 +154,7 @@ impl fmt::Display for Operation {
             Self::CrossEntropy => "cross_entropy",
             Self::LinearCtc => "linear_ctc",
             Self::LinearCrossEntropy => "linear_cross_entropy",
+            Self::Align => "align",
         })
     }
 }

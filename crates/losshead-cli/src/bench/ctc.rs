@@ -30,7 +30,7 @@ pub const STANDARD: [Shape; 8] = [
 
 /// Microseconds for the least that a frame can take on a GPU: one shuffle and two dependent
 /// operations, which are 32 cycles at 2 GHz.
-const FRAME_LATENCY: f64 = 0.016;
+pub const FRAME_LATENCY: f64 = 0.016;
 
 impl FromStr for Shape {
     type Err = anyhow::Error;

@@ -1,5 +1,6 @@
 //! `losshead bench`. `docs/performance.md` describes the method.
 
+mod align;
 pub mod ctc;
 pub mod entropy;
 #[cfg(feature = "cuda")]
@@ -43,13 +44,16 @@ pub struct Arguments {
     /// Time the cross-entropy head at this size; may be repeated
     #[arg(long, value_name = "ROWS,HIDDEN,CLASSES")]
     linear_cross_entropy: Vec<head::EntropyShape>,
+    /// Time alignment at this size; may be repeated
+    #[arg(long, value_name = "FRAMES,BATCH,CLASSES,LABELS")]
+    align: Vec<align::Shape>,
     /// Time a linear layer with a bias at this size; may be repeated
     #[arg(long, value_name = "M,N,K")]
     matmul: Vec<matmul::Shape>,
     /// Time quantising at this size; may be repeated
     #[arg(long, value_name = "ROWS,COLUMNS")]
     quantize: Vec<quantize::Shape>,
-    /// The type of the input [default: f32, but on a GPU bf16 for all except CTC and margin]
+    /// The type of the input [default: f32, but on a GPU bf16 for all except CTC, margin and alignment]
     #[arg(long, value_enum)]
     dtype: Option<Float>,
     /// Give matmul E4M3 factors; --dtype is then its output's
@@ -82,6 +86,7 @@ enum Operation {
     CrossEntropy,
     LinearCtc,
     LinearCrossEntropy,
+    Align,
     Matmul,
     Quantize,
 }
@@ -102,6 +107,7 @@ impl Arguments {
             listed(&self.cross_entropy),
             listed(&self.linear_ctc),
             listed(&self.linear_cross_entropy),
+            listed(&self.align),
             listed(&self.matmul),
             listed(&self.quantize),
         ]
@@ -117,6 +123,7 @@ impl Arguments {
                 Operation::LinearCrossEntropy,
                 listed(if on_cpu { &head::ENTROPY_FOR_CPU } else { &head::ENTROPY_FOR_GPU }),
             ),
+            (Operation::Align, listed(&align::STANDARD)),
             (Operation::Matmul, listed(if on_cpu { &matmul::FOR_CPU } else { &matmul::FOR_GPU })),
             (Operation::Quantize, listed(&quantize::STANDARD)),
         ];

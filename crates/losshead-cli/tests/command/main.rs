@@ -1,5 +1,6 @@
 //! The command, run as a user runs it.
 
+mod align;
 mod ctc;
 
 use serde_json::Value;
@@ -57,6 +58,7 @@ fn bench_reports_each_workload_beside_its_floor() {
         "--quantize",
         "2,9",
         "--cross-entropy=4,9",
+        "--align=9,2,5,3",
         "--linear-ctc=6,2,3,9,1",
         "--linear-cross-entropy=4,3,9",
     ];
@@ -72,6 +74,7 @@ fn bench_reports_each_workload_beside_its_floor() {
             "cross-entropy N=4 C=9 bf16",
             "linear-ctc T=6 B=2 H=3 C=9 L=1 bf16",
             "linear-cross-entropy N=4 H=3 C=9 bf16",
+            "align T=9 B=2 C=5 L=3 bf16",
             "matmul M=3 N=5 K=7 f8e4m3",
             "quantize M=2 K=9 bf16"
         ]

@@ -1,7 +1,8 @@
 //! Which back end a GPU plan takes, and what the tuner may try in its place.
 
-use super::cuda::{CudaPlan, Knobs, label_room};
+use super::cuda::{CudaPlan, Knobs};
 use super::cudnn::CudnnPlan;
+use super::lattice::label_room;
 use super::{Batch, Problem, Run, Targets};
 use crate::cuda::{Gpu, Queue, cudnn_info};
 use crate::loss::{CudaEngine, Engine};

@@ -2,12 +2,12 @@
 
 use super::Run;
 use super::kernels::{self, CHUNK, CtcKernel, Job, Part, Scratch, Sizes};
-use super::{InputKind, Problem, Targets};
+use super::lattice::{label_room, lattice_job, lattice_sizes, starts_launch, upload_bytes};
+use super::{InputKind, Problem};
 use crate::Result;
 use crate::cuda::kernel::ptx::{PLANE, Space};
 use crate::cuda::kernel::row::RowPlan;
 use crate::cuda::kernel::softmax;
-use crate::cuda::kernel::team::REDUCTION_BYTES;
 use crate::cuda::{Function, Gpu, Launch, Queue};
 use crate::loss::Window;
 use crate::workspace::{Region, Regions};
@@ -67,14 +67,6 @@ impl fmt::Display for Knobs {
     }
 }
 
-/// Labels that all the lattices together have room for.
-pub fn label_room(problem: &Problem) -> usize {
-    match problem.targets {
-        Targets::Padded { .. } => problem.batch * problem.lattice_labels(),
-        Targets::Concatenated { total, .. } => total,
-    }
-}
-
 /// All that planning decides. It needs no GPU.
 #[derive(Clone, Debug)]
 struct Recipe {
@@ -88,26 +80,14 @@ struct Recipe {
 
 impl Recipe {
     fn new(problem: &Problem, knobs: Knobs) -> Self {
-        let &Problem { dtype, frames, batch, classes, targets, options } = problem;
-        let longest = problem.lattice_labels();
-        let (concatenated, by_class) = (matches!(targets, Targets::Concatenated { .. }), knobs.by_class);
+        let &Problem { dtype, frames, batch, classes, .. } = problem;
+        let (longest, by_class) = (problem.lattice_labels(), knobs.by_class);
         let widest = if by_class { classes } else { longest + 1 };
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
         let plane = PLANE as usize;
         let tiles = longest / plane + 1;
         let sweep_tiles = tiles.min(knobs.most_tiles);
         let sizes = Sizes {
-            frames: frames as u64,
-            batch: batch as u64,
-            classes: classes as u64,
-            blank: options.blank as u64,
-            input_kind: options.input_kind as u64,
-            reduction: options.reduction as u64,
-            zero_infinity: options.zero_infinity.into(),
-            longest: targets.longest() as u64,
-            concatenated: concatenated.into(),
-            total_labels: label_room(problem) as u64,
-            lattice_labels: longest as u64,
             chunks: frames.div_ceil(CHUNK) as u64,
             by_class: by_class.into(),
             sweep_tiles: sweep_tiles as u64,
@@ -116,6 +96,7 @@ impl Recipe {
             posterior_units: (tiles * plane)
                 .max(batch.div_ceil(2).next_multiple_of(plane))
                 .min(kernels::POSTERIOR_UNITS as usize) as u64,
+            ..lattice_sizes(problem)
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
         Self {
@@ -139,11 +120,10 @@ impl Recipe {
 
     /// The launches of [`Recipe::kernels`], for this many of the batch's samples.
     fn launches(&self, samples: usize, gradient: bool) -> Result<[Launch; 4]> {
-        let Sizes { frames, chunks, sweep_tiles, sweep_cubes, concatenated, .. } = self.sizes;
+        let Sizes { frames, chunks, sweep_tiles, sweep_cubes, .. } = self.sizes;
         let [rows, chunks, tiles, cubes] =
             [frames * samples as u64, chunks, sweep_tiles, sweep_cubes].map(|size| size as usize);
         let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
-        let starts_units = kernels::STARTS_UNITS as usize;
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
         // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
         let follows_rows = rows > 0;
@@ -154,7 +134,7 @@ impl Recipe {
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
         }
         Ok([
-            Launch::new(concatenated as usize, starts_units, REDUCTION_BYTES)?,
+            starts_launch(&self.sizes)?,
             of_rows,
             Launch::new(
                 samples * cubes * (2 + usize::from(gradient)),
@@ -198,7 +178,7 @@ impl Layout {
         let columns = if recipe.sizes.by_class != 0 { batch * problem.classes } else { positions };
         let mut regions = Regions::default();
         Ok(Self {
-            uploads: regions.add(&[problem.stored_labels() + 2 * batch, size_of::<i64>()])?,
+            uploads: regions.add(&[upload_bytes(problem)])?,
             starts: regions.add(&[batch + 1, size_of::<u64>()])?,
             ticket: regions.add(&[size_of::<u32>()])?,
             totals: regions.add(&[batch, wide])?,
@@ -266,34 +246,22 @@ impl CudaPlan {
     ///
     /// As for any engine's run.
     pub unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
-        let (mut labels, Window { first, count, table, is_last, .. }) = (run.labels, run.part(problem.batch));
+        let Window { first, count, table, is_last, .. } = run.part(problem.batch);
         if count == 0 && !is_last {
             return Ok(());
         }
-        let targets_shape = match problem.targets {
-            Targets::Padded { width } => [problem.batch, width],
-            Targets::Concatenated { total, .. } => [total, 1],
-        };
-        let mut integers = [
-            ("targets", &mut labels.targets, targets_shape),
-            ("input_lengths", &mut labels.input_lengths, [problem.batch, 1]),
-            ("target_lengths", &mut labels.target_lengths, [problem.batch, 1]),
-        ];
-        // SAFETY: these are the bound shapes, and `uploads` has room for all three.
-        unsafe { queue.move_to_device(&mut integers, self.layout.uploads.within(run.workspace)) }?;
+        // SAFETY: the caller's duty is the same, and the region is for those uploads.
+        let lattice =
+            unsafe { lattice_job(problem, run.input, run.labels, self.layout.uploads.within(run.workspace), queue) }?;
         let job = Job {
             sizes: self.recipe.sizes,
             part: Part { first: first as u64, count: count as u64, places: table as u64, is_last: is_last.into() },
             scratch: self.layout.scratch(run.workspace),
             teams: self.recipe.rows.teams(run.input, run.gradient),
-            status: queue.status(),
-            input: run.input.into(),
-            targets: labels.targets.into(),
-            input_lengths: labels.input_lengths.into(),
-            target_lengths: labels.target_lengths.into(),
             upstream: run.upstream.into(),
             loss: run.loss.into(),
             gradient: run.gradient.into(),
+            ..lattice
         };
         let launches = self.recipe.launches(count, job.gradient.address != 0)?;
         // SAFETY: the tensors are bound to these sizes, and the kernels check what they hold.
@@ -306,7 +274,7 @@ impl CudaPlan {
 mod tests {
     use super::*;
     use crate::DType;
-    use crate::ctc::Options;
+    use crate::ctc::{Options, Targets};
     use crate::cuda::compile;
     use std::collections::HashSet;
 

@@ -33,13 +33,13 @@ pub fn longest_on_host(lengths: View, batch: usize) -> Result<Option<usize>> {
     Ok(Some(longest.unwrap_or(0).max(0) as usize))
 }
 
-fn fault(sample: usize, fault: Fault, value: i64, limit: usize) -> Error {
-    Error::InvalidSample { operation: Operation::Ctc, sample, fault, value, limit: limit as i64 }
+fn fault(operation: Operation, sample: usize, fault: Fault, value: i64, limit: usize) -> Error {
+    Error::InvalidSample { operation, sample, fault, value, limit: limit as i64 }
 }
 
 impl Labels {
     /// Checks all that the host can see. A kernel checks the rest.
-    pub fn check(&self, problem: &Problem) -> Result {
+    pub fn check(&self, problem: &Problem, operation: Operation, wildcard: Option<i64>) -> Result {
         let lengths = [
             (self.input_lengths, Fault::InputLength, problem.frames),
             (self.target_lengths, Fault::TargetLength, problem.targets.longest()),
@@ -49,7 +49,7 @@ impl Labels {
                 // SAFETY: they are on the host, and were bound as `batch` integers.
                 let length = unsafe { lengths.integer(sample, 0) };
                 if length as u64 > limit as u64 {
-                    return Err(fault(sample, kind, length, limit));
+                    return Err(fault(operation, sample, kind, length, limit));
                 }
             }
         }
@@ -64,26 +64,49 @@ impl Labels {
         if let Targets::Concatenated { total, .. } = problem.targets {
             let sum: usize = self.each_target(problem).map(|target| target.length).sum();
             if sum != total {
-                return Err(fault(problem.batch - 1, Fault::LengthSum, sum as i64, total));
+                return Err(fault(operation, problem.batch - 1, Fault::LengthSum, sum as i64, total));
             }
         }
         if self.targets.on_host {
-            self.each_target(problem).try_for_each(|target| self.check_target(problem, target))?;
+            self.each_target(problem).try_for_each(|target| self.check_target(problem, operation, wildcard, target))?;
         }
         Ok(())
     }
 
-    fn check_target(&self, problem: &Problem, target: Target) -> Result {
+    fn check_target(&self, problem: &Problem, operation: Operation, wildcard: Option<i64>, target: Target) -> Result {
         let last_class = problem.classes - 1;
-        for label in self.labels_of(problem, target) {
+        for label in self.labels_of(problem, target).filter(|&label| Some(label) != wildcard) {
             if label as u64 > last_class as u64 {
-                return Err(fault(target.sample, Fault::Label, label, last_class));
+                return Err(fault(operation, target.sample, Fault::Label, label, last_class));
             }
             if label == problem.options.blank as i64 {
-                return Err(fault(target.sample, Fault::BlankLabel, label, last_class));
+                return Err(fault(operation, target.sample, Fault::BlankLabel, label, last_class));
             }
         }
         Ok(())
+    }
+
+    /// Refuses a target that is too long for its frames, if the host can see that. It comes after [`Self::check`].
+    pub fn check_fit(&self, problem: &Problem, operation: Operation) -> Result {
+        if [self.targets, self.input_lengths, self.target_lengths].iter().any(|tensor| !tensor.on_host) {
+            return Ok(());
+        }
+        self.each_target(problem).try_for_each(|target| {
+            // SAFETY: they are on the host, and were bound as `batch` integers.
+            let frames = unsafe { self.input_lengths.integer(target.sample, 0) } as usize;
+            match self.frames_needed(problem, target) {
+                needed if needed > frames => {
+                    Err(fault(operation, target.sample, Fault::TooLong, needed as i64, frames))
+                }
+                _ => Ok(()),
+            }
+        })
+    }
+
+    /// One for each label, and a blank between equal ones. It needs what [`Self::labels_of`] does.
+    pub fn frames_needed(&self, problem: &Problem, target: Target) -> usize {
+        let pairs = self.labels_of(problem, target).zip(self.labels_of(problem, target).skip(1));
+        target.length + pairs.filter(|(label, next)| label == next).count()
     }
 
     /// Needs the target lengths on the host, and checked.

@@ -36,6 +36,7 @@
 //! # Ok::<(), losshead::Error>(())
 //! ```
 
+pub mod align;
 #[cfg(feature = "cuda")]
 mod backends;
 mod cpu;
@@ -46,6 +47,8 @@ mod cudnn;
 #[cfg(feature = "cuda")]
 mod kernels;
 mod labels;
+#[cfg(feature = "cuda")]
+mod lattice;
 mod problem;
 mod range;
 

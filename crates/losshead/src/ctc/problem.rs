@@ -109,6 +109,28 @@ impl Problem {
         Ok(Self { dtype: batch.input.dtype(), frames, batch: samples, classes, targets, options })
     }
 
+    /// Binds the labels and lengths. They are valid while `run` runs.
+    pub(super) fn with_bound_labels(
+        &self,
+        batch: &Batch,
+        stream: &Stream,
+        run: impl FnOnce(Labels) -> Result,
+    ) -> Result {
+        let targets_shape: &[usize] = match self.targets {
+            Targets::Padded { width } => &[self.batch, width],
+            Targets::Concatenated { total, .. } => &[total],
+        };
+        let targets = batch.targets.bind(Wanted::integers("targets", targets_shape), stream)?;
+        let input_lengths = batch.input_lengths.bind(Wanted::integers("input_lengths", &[self.batch]), stream)?;
+        let target_lengths = batch.target_lengths.bind(Wanted::integers("target_lengths", &[self.batch]), stream)?;
+        let labels = Labels {
+            targets: targets.tensor,
+            input_lengths: input_lengths.tensor,
+            target_lengths: target_lengths.tensor,
+        };
+        run(labels)
+    }
+
     /// Entries in the targets, padding included.
     pub(super) fn stored_labels(&self) -> usize {
         match self.targets {
@@ -208,19 +230,8 @@ impl Definition for Problem {
     }
 
     fn with_labels(&self, batch: &Batch, stream: &Stream, run: impl FnOnce(Labels) -> Result) -> Result {
-        let targets_shape: &[usize] = match self.targets {
-            Targets::Padded { width } => &[self.batch, width],
-            Targets::Concatenated { total, .. } => &[total],
-        };
-        let targets = batch.targets.bind(Wanted::integers("targets", targets_shape), stream)?;
-        let input_lengths = batch.input_lengths.bind(Wanted::integers("input_lengths", &[self.batch]), stream)?;
-        let target_lengths = batch.target_lengths.bind(Wanted::integers("target_lengths", &[self.batch]), stream)?;
-        let labels = Labels {
-            targets: targets.tensor,
-            input_lengths: input_lengths.tensor,
-            target_lengths: target_lengths.tensor,
-        };
-        labels.check(self)?;
-        run(labels)
+        self.with_bound_labels(batch, stream, |labels| {
+            labels.check(self, Operation::Ctc, None).and_then(|()| run(labels))
+        })
     }
 }

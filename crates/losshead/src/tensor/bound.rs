@@ -82,6 +82,22 @@ impl Tensor {
             }
         }
     }
+
+    /// The inverse of [`Self::integer`], for a value that fits.
+    ///
+    /// # Safety
+    ///
+    /// As for that, and the element must be ours to write.
+    pub unsafe fn write_integer(&self, row: usize, column: usize, value: i64) {
+        let pointer = std::ptr::with_exposed_provenance_mut::<i64>(self.address_of([row, column, 0]));
+        // SAFETY: as above.
+        unsafe {
+            match self.dtype {
+                DType::I64 => pointer.write(value),
+                _ => pointer.cast::<i32>().write(value as i32),
+            }
+        }
+    }
 }
 
 #[cfg(feature = "cudarc")]

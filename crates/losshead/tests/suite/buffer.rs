@@ -175,6 +175,8 @@ impl Buffer {
             DType::F16 => widened::<f16>(words, self.len),
             DType::Bf16 => widened::<bf16>(words, self.len),
             DType::F32 => widened::<f32>(words, self.len),
+            DType::I32 => widened::<i32>(words, self.len),
+            DType::I64 => cast_slice::<u64, i64>(words)[..self.len].iter().map(|&value| value as f64).collect(),
             _ => widened::<f64>(words, self.len),
         }
     }

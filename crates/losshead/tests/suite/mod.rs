@@ -3,6 +3,7 @@
 // Each test binary uses a part of the suite.
 #![allow(dead_code, unused_macros, unused_imports)]
 
+pub mod align;
 mod allocations;
 mod buffer;
 mod checks;
@@ -71,6 +72,13 @@ macro_rules! everywhere {
                 sizes_past_the_limits_are_refused,
                 a_workspace_limit_is_kept_or_refused,
                 a_plan_describes_itself,
+            }
+            align::paths::{
+                align_finds_the_references_path_even_among_ties,
+                align_is_the_same_with_few_checkpoints,
+                align_lets_a_wildcard_absorb_what_is_not_transcribed,
+                align_names_a_target_that_is_too_long_or_skips_it,
+                align_shows_masks_and_poison_in_the_scores,
             }
             margin::known::{
                 margin_ignores_entries_after_the_first_minus_one,
@@ -159,6 +167,7 @@ macro_rules! at_full_size {
                 five_thousand_labels_on_twenty_thousand_frames_are_exact,
                 runs_repeat_bit_for_bit_from_many_threads,
             }
+            align::paths::{align_of_thousands_of_frames_is_exact, align_finds_an_hours_planted_path_among_thousands_of_labels}
             head::random::{head_of_thousands_of_rows_matches_the_reference_and_repeats}
             margin::random::{margin_of_thousands_of_labels_is_exact_and_repeats}
             matmul::random::{

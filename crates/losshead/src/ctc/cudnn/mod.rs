@@ -195,7 +195,7 @@ fn sort_samples(problem: &Problem, run: &Run) -> (Transcripts, Vec<i64>) {
         // SAFETY: they are on the host, and were bound as `batch` integers.
         let frames = unsafe { run.labels.input_lengths.integer(target.sample, 0) } as usize;
         let labels: Vec<_> = run.labels.labels_of(problem, target).map(|label| label as i32).collect();
-        let has_path = labels.len() + labels.windows(2).filter(|pair| pair[0] == pair[1]).count() <= frames;
+        let has_path = run.labels.frames_needed(problem, target) <= frames;
         lengths.extend([frames as i64, if has_path { labels.len() as i64 } else { NO_PATH }]);
         let (labels, frames) = if has_path && !labels.is_empty() { (&labels[..], frames) } else { (&[1][..], 1) };
         transcripts.labels.extend(labels);

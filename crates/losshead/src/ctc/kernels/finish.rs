@@ -82,8 +82,7 @@ pub fn finish<F: Real>(job: &Job, units: u32) {
             store::<F>(job.loss.at(index, 0u32), F::cast_from(loss), Space::Global);
         }
         if !outcome.is_valid {
-            let has_own_fault = Finding::of::<F>(job, index).fault != comptime![Fault::LengthSum as u32];
-            from_fault = from_fault.max(select(has_own_fault, batch - index, 1u32));
+            from_fault = from_fault.max(batch - Finding::blamed(job, index, outcome.bad_position));
         }
     }
     let sum = reduce::<f64>(sum, Combine::Sum, units, 0usize);
@@ -94,15 +93,18 @@ pub fn finish<F: Real>(job: &Job, units: u32) {
         }
         if from_fault > 0 {
             let index = batch - from_fault;
-            let found = Finding::of::<F>(job, index);
-            job.status.report(Operation::Ctc, found.fault, index, found.value, found.limit);
+            Finding::of(job, index, Outcome::<F>::of(job, &job.sample(index)).bad_position).report(
+                job,
+                index,
+                Operation::Ctc,
+            );
         }
     }
 }
 
 /// Why a sample is not valid.
 #[derive(CubeType)]
-struct Finding {
+pub struct Finding {
     fault: u32,
     value: i64,
     limit: u64,
@@ -110,7 +112,17 @@ struct Finding {
 
 #[cube]
 impl Finding {
-    fn of<F: Real>(job: &Job, index: u32) -> Finding {
+    /// The sample to report for one that is not valid: itself, or the last if only the lengths' sum is wrong.
+    pub fn blamed(job: &Job, index: u32, bad_position: u32) -> u32 {
+        let has_own_fault = Finding::of(job, index, bad_position).fault != comptime![Fault::LengthSum as u32];
+        select(has_own_fault, index, job.sizes.batch as u32 - 1)
+    }
+
+    pub fn report(&self, job: &Job, index: u32, #[comptime] operation: Operation) {
+        job.status.report(operation, self.fault, index, self.value, self.limit);
+    }
+
+    pub fn of(job: &Job, index: u32, bad_position: u32) -> Finding {
         let sample = job.sample(index);
         let mut fault = comptime![Fault::InputLength as u32].runtime();
         let mut value = job.input_lengths.integer(index, 0u32);
@@ -121,7 +133,7 @@ impl Finding {
             limit = job.sizes.longest;
         }
         if sample.has_good_lengths {
-            value = job.raw_label(&sample, Outcome::<F>::of(job, &sample).bad_position);
+            value = job.raw_label(&sample, bad_position);
             limit = job.sizes.classes - 1;
             let is_blank = value as u64 == job.sizes.blank;
             fault = select(

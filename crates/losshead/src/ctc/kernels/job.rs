@@ -180,6 +180,11 @@ impl Job {
         self.targets.integer(row, select(concatenated, 0u32, position))
     }
 
+    /// Whether a label is no class, or the blank.
+    pub fn is_bad(&self, label: i64) -> bool {
+        label as u64 >= self.sizes.classes || label as u64 == self.sizes.blank
+    }
+
     /// The class at a position: the blank past the last label, and in place of a label out of range.
     pub fn class(&self, sample: &Sample, position: u32) -> u32 {
         let mut class = self.sizes.blank as u32;

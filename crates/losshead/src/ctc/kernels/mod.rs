@@ -23,7 +23,8 @@ mod sweep;
 mod tile;
 mod wide;
 
-pub use job::{Job, Part, Scratch, Sizes};
+pub use finish::Finding;
+pub use job::{Job, NO_POSITION, Part, Sample, Scratch, Sizes};
 pub use posteriors::{POSTERIOR_UNITS, posterior_shared_bytes};
 pub use starts::STARTS_UNITS;
 pub use sweep::{sweep_shared_bytes, sweep_tiles};

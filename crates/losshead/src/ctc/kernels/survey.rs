@@ -39,8 +39,7 @@ fn add_tops<F: Real>(job: &Job, sample: &Sample) {
 fn find_bad_label(job: &Job, sample: &Sample) {
     let mut first = NO_POSITION.runtime();
     for position in range_stepped(UNIT_POS_X % PLANE, sample.target_length, PLANE) {
-        let label = job.raw_label(sample, position) as u64;
-        if label >= job.sizes.classes || label == job.sizes.blank {
+        if job.is_bad(job.raw_label(sample, position)) {
             first = first.min(position);
         }
     }

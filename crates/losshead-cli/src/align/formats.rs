@@ -1,0 +1,84 @@
+//! Word timings as JSON, subtitles or CTM.
+
+use super::Timed;
+use serde_json::json;
+
+/// A subtitle ends before a pause of this many seconds, or before it would pass this many seconds or characters.
+const PAUSE: f64 = 0.8;
+const LONGEST_CUE: f64 = 6.0;
+const WIDEST_CUE: usize = 42;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Json,
+    Srt,
+    Ctm,
+}
+
+impl Format {
+    pub(super) fn write(self, words: &[Timed], transcript: &str, recording: &str, device: &str) -> String {
+        match self {
+            Self::Json => {
+                format!("{:#}", json!({ "device": device, "words": words.iter().map(as_json).collect::<Vec<_>>() }))
+            }
+            Self::Srt => subtitles(words, transcript),
+            Self::Ctm => {
+                let recording = recording.replace(|letter: char| letter.is_whitespace() || letter == ';', "_");
+                words.iter().map(|word| as_ctm(word, &recording)).collect::<Vec<_>>().join("\n")
+            }
+        }
+    }
+}
+
+fn as_json(&Timed { word, start, end, confidence }: &Timed) -> serde_json::Value {
+    let confidence = (confidence * 1e3).round() / 1e3;
+    json!({ "word": word.text, "start": start, "end": end, "confidence": confidence, "wildcard": word.letters.is_none() })
+}
+
+fn as_ctm(&Timed { word, start, end, confidence }: &Timed, recording: &str) -> String {
+    let mark = if word.letters.is_none() { ";; the next word is a wildcard\n" } else { "" };
+    format!("{mark}{recording} 1 {start:.3} {:.3} {} {confidence:.3}", end - start, word.text)
+}
+
+fn subtitles(words: &[Timed], transcript: &str) -> String {
+    // What is not spoken, such as a dash, stays with the word before it.
+    let offset =
+        |index: usize| if index == 0 { 0 } else { words.get(index).map_or(transcript.len(), |it| it.word.offset) };
+    let text = |first: usize, end: usize| {
+        transcript[offset(first)..offset(end)].split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let (mut cues, mut first) = (Vec::new(), 0);
+    for end in 1..=words.len() {
+        let (last, so_far) = (&words[end - 1], text(first, end));
+        let ends_sentence =
+            so_far.trim_end_matches(['"', '\'', '”', '’', ')', '»']).ends_with(['.', '!', '?', '…', '。', '！', '？']);
+        let is_over = words.get(end).is_none_or(|next| {
+            next.start - last.end >= PAUSE
+                || next.end - words[first].start > LONGEST_CUE
+                || text(first, end + 1).chars().count() > WIDEST_CUE
+        });
+        if ends_sentence || is_over {
+            cues.push(format!(
+                "{}\n{} --> {}\n{}\n",
+                cues.len() + 1,
+                clock(words[first].start),
+                clock(last.end),
+                inert(&so_far)
+            ));
+            first = end;
+        }
+    }
+    cues.join("\n")
+}
+
+fn clock(seconds: f64) -> String {
+    let time = (seconds * 1e3).round() as u64;
+    format!("{:02}:{:02}:{:02},{:03}", time / 3_600_000, time / 60_000 % 60, time / 1000 % 60, time % 1000)
+}
+
+/// SRT has no escapes. An invisible word joiner keeps players from reading tags, entities, overrides or a time's arrow.
+fn inert(text: &str) -> String {
+    ["<", "{", "&", "\\", "--"]
+        .into_iter()
+        .fold(text.into(), |text: String, start| text.replace(start, &format!("{start}\u{2060}")))
+}

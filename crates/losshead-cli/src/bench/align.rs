@@ -1,0 +1,95 @@
+//! The alignment workloads.
+
+use super::timing::{self, microseconds};
+use super::{Arguments, Benchmark, Row, ctc};
+use crate::elements::Elements;
+use crate::processor::Processor;
+use anyhow::Result;
+use losshead::align::{Options, Plan, Problem};
+use losshead::ctc::Batch;
+use losshead::{DType, Device};
+use rand::prelude::*;
+use std::fmt;
+use std::str::FromStr;
+
+/// CTC's sizes.
+#[derive(Clone, Copy)]
+pub struct Shape(ctc::Shape);
+
+/// A sentence, a minute, ten minutes, an hour, and a batch of sentences.
+pub const STANDARD: [Shape; 5] = [
+    Shape(ctc::Shape([500, 1, 32, 100])),
+    Shape(ctc::Shape([3000, 1, 32, 800])),
+    Shape(ctc::Shape([30_000, 1, 32, 8000])),
+    Shape(ctc::Shape([180_000, 1, 32, 50_000])),
+    Shape(ctc::Shape([500, 64, 32, 100])),
+];
+
+impl FromStr for Shape {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.parse().map(Self)
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0.to_string().replace("ctc", "align"))
+    }
+}
+
+impl Benchmark for Shape {
+    fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
+        let (ctc::Shape([frames, batch, classes, labels]), dtype, stream) =
+            (self.0, arguments.loss_dtype(), &processor.stream);
+        let problem = Problem {
+            dtype,
+            frames,
+            batch,
+            classes,
+            targets: self.0.problem(dtype).targets,
+            options: Options::default(),
+        };
+        let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
+        let (plan, elements) = (plan?, frames * batch * classes);
+        let integers = self
+            .0
+            .integers(arguments)
+            .0
+            .iter()
+            .map(|it| processor.upload(&Elements::new(it)))
+            .collect::<Result<Vec<_>>>()?;
+        let input = processor.normal(dtype, elements, arguments.spread, 1, &mut SmallRng::seed_from_u64(1))?.remove(0);
+        let tensors = Batch {
+            input: input.view().shaped([frames, batch, classes]),
+            targets: integers[0].view().shaped([batch, labels]),
+            input_lengths: integers[1].view(),
+            target_lengths: integers[2].view(),
+        };
+        let (mut path, mut scores) =
+            (processor.zeros(DType::I64, batch * frames)?, processor.zeros(dtype.math(), batch * frames)?);
+        let mut workspace = processor.zeros(DType::U8, plan.workspace_size())?;
+        let mut run = || {
+            let (path, scores) = (path.view_mut().shaped([batch, frames]), scores.view_mut().shaped([batch, frames]));
+            Ok(plan.run(&tensors, path, scores, workspace.view_mut(), stream)?)
+        };
+        let first_run = timing::first_run(processor, &mut run)?;
+        // Its callers wait for each path.
+        let time =
+            timing::per_round(|rounds| (0..rounds).try_for_each(|_| timing::first_run(processor, &mut run).map(drop)))?;
+        let memory = timing::traffic_time(processor, elements * dtype.size())?;
+        let latency = if stream.device() == Device::Cpu { 0.0 } else { 2.0 * frames as f64 * ctc::FRAME_LATENCY };
+        Ok(Row {
+            workload: format!("{self} {dtype}"),
+            sku: plan.sku().to_string(),
+            time,
+            floor: memory.max(latency),
+            bound: if memory >= latency { "memory" } else { "latency" },
+            workspace_bytes: plan.workspace_size(),
+            first_call: planning + first_run,
+            host: None,
+            cudnn: None,
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! One plane takes a *tile* of positions through a chunk of frames, in registers.
+//!
+//! A path moves at most one position in a frame. So the tile's lowest [`CHUNK`] positions stand in for all that lies
+//! below, and planes need not meet within a chunk.
+
+use super::Job;
+use crate::ctc::kernels::Sample;
+use crate::cuda::kernel::ptx::{Lane, PLANE, Space, load, shuffle, store};
+use crate::cuda::kernel::real::constant;
+use cubecl_core as cubecl;
+use cubecl_core::prelude::*;
+
+/// One frame for each lane, when the path is written.
+pub const CHUNK: usize = PLANE as usize;
+/// Neighbouring positions in each lane.
+pub const HELD: usize = 4;
+const TILE: usize = HELD * PLANE as usize;
+/// Positions whose states are right at the end of a chunk.
+pub const FRESH: usize = TILE - CHUNK;
+/// Frames whose emissions are fetched together.
+const GROUP: usize = 4;
+
+/// Bits of a position's note: its blank came from the label before; its label came from somewhere else; it may skip.
+pub const LEFT_LABEL: u32 = 1;
+pub const ENTERED: u32 = 2;
+pub const MAY_SKIP: u32 = 4;
+pub const NOTE_BITS: u32 = 4;
+
+/// The states of positions `first` to `last`, at `address` plus 16 bytes for each position.
+#[derive(CubeType)]
+pub struct States {
+    pub address: u64,
+    pub first: u32,
+    pub last: u32,
+}
+
+/// The lowest position of the tile that ends at `top`. It wraps round below zero.
+#[cube]
+pub fn tile_start(top: u32) -> u32 {
+    top + 1 - TILE as u32
+}
+
+/// Writes the fresh states that `to` has room for. With `notes`, it instead writes a word for each step and lane to
+/// that shared memory.
+#[cube]
+pub fn advance(
+    job: &Job,
+    sample: &Sample,
+    chunk: u32,
+    top: u32,
+    from: &States,
+    to: &States,
+    notes: u64,
+    #[comptime] takes_notes: bool,
+) {
+    let (lane, none) = (UNIT_POS_X % PLANE, constant::<f64>(f64::NEG_INFINITY));
+    let own = tile_start(top) + lane * HELD as u32;
+    let (mut blanks, mut labels) = (Array::<f64>::new(HELD), Array::<f64>::new(HELD));
+    let (mut offsets, mut may_skip) = (Array::<u32>::new(HELD), Array::<bool>::new(HELD));
+    let mut class_before = job.class(sample, own - 1);
+    #[unroll]
+    for k in 0..HELD {
+        let position = own + k as u32;
+        let class = job.class(sample, position);
+        may_skip[k] = class != class_before;
+        class_before = class;
+        offsets[k] = select(job.lattice.by_class(), class, position.min(sample.labels));
+        blanks[k] = select(chunk == 0 && position == 0, 0.0f64, none);
+        labels[k] = none;
+        if chunk > 0 && position >= from.first && position <= from.last {
+            let state = load::<Vector<f64, Const<2>>>(from.address + position as u64 * 16, Space::Global);
+            blanks[k] = state.extract(0usize);
+            labels[k] = state.extract(1usize);
+        }
+    }
+
+    let blank_column = select(job.lattice.by_class(), job.lattice.sizes.blank as u32, sample.labels);
+    let first_row = job.emission_at(sample, chunk * CHUNK as u32, 0u32);
+    for group in 0..comptime![(CHUNK / GROUP) as u32].runtime() {
+        let (mut of_blank, mut of_labels) = (Array::<f64>::new(GROUP), Array::<f64>::new(comptime![GROUP * HELD]));
+        #[unroll]
+        for step in 0..GROUP {
+            let row = first_row + (group * GROUP as u32 + step as u32) as u64 * job.columns * 8;
+            of_blank[step] = load::<f64>(row + blank_column as u64 * 8, Space::Global);
+            #[unroll]
+            for k in 0..HELD {
+                of_labels[comptime![step * HELD + k]] = load::<f64>(row + offsets[k] as u64 * 8, Space::Global);
+            }
+        }
+        #[unroll]
+        for step in 0..GROUP {
+            let mut before = select(lane == 0, none, shuffle::<f64>(labels[comptime![HELD - 1]], Lane::Below, 1u32));
+            let mut note = 0u32;
+            #[unroll]
+            for k in 0..HELD {
+                let (blank, label) = (blanks[k], labels[k]);
+                let left_label = before > blank;
+                let into_blank = select(left_label, before, blank);
+                let coming = select(may_skip[k], into_blank, blank);
+                let entered = coming > label;
+                blanks[k] = into_blank + of_blank[step];
+                labels[k] = select(entered, coming, label) + of_labels[comptime![step * HELD + k]];
+                before = label;
+                if takes_notes {
+                    let bits = u32::cast_from(left_label) * LEFT_LABEL
+                        + u32::cast_from(entered) * ENTERED
+                        + u32::cast_from(may_skip[k]) * MAY_SKIP;
+                    note |= bits << comptime![k as u32 * NOTE_BITS];
+                }
+            }
+            if takes_notes {
+                store::<u32>(
+                    notes + ((group * GROUP as u32 + step as u32) * PLANE + lane) as u64 * 4,
+                    note,
+                    Space::Shared,
+                );
+            }
+        }
+    }
+
+    if comptime![!takes_notes] {
+        #[unroll]
+        for k in 0..HELD {
+            let position = own + k as u32;
+            if lane >= comptime![(CHUNK / HELD) as u32] && position >= to.first && position <= to.last {
+                let mut state = Vector::<f64, Const<2>>::new(blanks[k]);
+                state.insert(1usize, labels[k]);
+                store::<Vector<f64, Const<2>>>(to.address + position as u64 * 16, state, Space::Global);
+            }
+        }
+    }
+}
