@@ -21,6 +21,8 @@ from voice import MODEL, RATE, resample, synthesise
 # Samples in a frame, in the window that the model hears at once, and in its margins.
 HOP, WINDOW, MARGIN = 320, 20 * RATE, 2 * RATE
 WILDCARD = -1
+# Seconds. The model marks a sound with one frame, somewhere within it.
+TOLERANCE = 0.25
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -70,9 +72,10 @@ def check() -> None:
         pieces += [pause, speech]
         start += len(pause) + len(speech)
     errors = np.abs(np.subtract(time_lines(np.concatenate(pieces), lines), truth))
-    print(
-        f"{len(lines)} lines in {start / RATE:.0f} s: their ends are off by {errors.mean():.3f} s, and at most {errors.max():.3f} s"
-    )
+    print(f"{len(lines)} lines in {start / RATE:.0f} s")
+    print(f"Their ends are off by {errors.mean():.3f} s on average, and {errors.max():.3f} s at most.")
+    if not errors.max() <= TOLERANCE:
+        raise SystemExit(f"error: that is over {TOLERANCE} s")
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ def forced_align(
 
 @dataclass
 class TokenSpan:
-    """Frames `start` up to `end`. `score` is the mean of their scores, and `confidence` that of the exponentials."""
+    """Frames `start` up to `end`. `score` is the mean of their scores, and `confidence` their mean probability."""
 
     token: int
     start: int
@@ -102,7 +102,10 @@ class WordSpan:
 
 
 def merge_tokens(tokens: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSpan]:
-    """One span for each run of a label in one sample's path, as `torchaudio.functional.merge_tokens` gives them."""
+    """One span for each run of a label in one sample's path, as `torchaudio.functional.merge_tokens` gives them.
+
+    The scores may be log-probabilities or probabilities.
+    """
     require_tensors(tokens=tokens, scores=scores)
     if tokens.dim() != 1 or scores.dim() != 1 or tokens.is_floating_point():
         found = f"shapes {list(tokens.shape)} and {list(scores.shape)}, with {tokens.dtype} labels"

@@ -5,7 +5,7 @@ use crate::elements::Float;
 use crate::processor::Processor;
 use crate::recording::{Sources, check_cost};
 use anyhow::{Context, Result, ensure};
-use losshead::ctc::{self, Options};
+use losshead::ctc::{self, InputKind, Options};
 use losshead::{DType, Reduction};
 use std::path::PathBuf;
 
@@ -13,6 +13,9 @@ use std::path::PathBuf;
 pub struct Arguments {
     #[command(flatten)]
     sources: Sources,
+    /// What the emissions hold
+    #[arg(long, value_enum, default_value = "logits")]
+    input_kind: Kind,
     /// Write the gradient here (.npy or .safetensors)
     #[arg(long, value_name = "FILE")]
     gradient: Option<PathBuf>,
@@ -22,6 +25,13 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kind {
+    Logits,
+    LogProbs,
+    Scores,
 }
 
 pub fn run(arguments: &Arguments) -> Result<String> {
@@ -41,7 +51,12 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     let (processor, elements) = (Processor::open(sources.device)?, &recording.emissions.elements);
     let (input, mut loss) = (processor.upload(elements)?, processor.zeros(elements.dtype.math(), 1)?);
     let (batch, shape, frames) = (recording.batch(input.view()), recording.shape(), recording.frames);
-    let (input_kind, blank) = (sources.input_kind(), vocabulary.blank as usize);
+    let input_kind = match arguments.input_kind {
+        Kind::Logits => InputKind::Logits,
+        Kind::LogProbs => InputKind::LogProbs,
+        Kind::Scores => InputKind::Scores,
+    };
+    let blank = vocabulary.blank as usize;
     let options = Options { input_kind, blank, reduction: Reduction::Sum, zero_infinity: false };
     let mut gradient =
         arguments.gradient.as_ref().map(|_| processor.zeros(elements.dtype, elements.len)).transpose()?;

@@ -5,7 +5,7 @@ use crate::files;
 use crate::processor::parse_device;
 use crate::vocabulary::Vocabulary;
 use anyhow::{Result, bail, ensure};
-use losshead::ctc::{Batch, InputKind};
+use losshead::ctc::Batch;
 use losshead::{Device, View};
 use std::path::{Path, PathBuf};
 
@@ -20,9 +20,6 @@ pub struct Sources {
     /// cpu, cuda or cuda:N [default: the GPU if there is one]
     #[arg(long, value_parser = parse_device)]
     pub device: Option<Device>,
-    /// What the emissions hold
-    #[arg(long, value_enum, default_value = "logits")]
-    input_kind: Kind,
     /// The tensor to read, if the file has several
     #[arg(long, value_name = "NAME")]
     tensor: Option<String>,
@@ -32,13 +29,6 @@ pub struct Sources {
     /// What comes between words [default: | or a space, if the vocabulary has one]
     #[arg(long, value_name = "TOKEN")]
     delimiter: Option<String>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kind {
-    Logits,
-    LogProbs,
-    Scores,
 }
 
 /// Emissions that have room for a target.
@@ -51,14 +41,6 @@ pub struct Recording {
 }
 
 impl Sources {
-    pub fn input_kind(&self) -> InputKind {
-        match self.input_kind {
-            Kind::Logits => InputKind::Logits,
-            Kind::LogProbs => InputKind::LogProbs,
-            Kind::Scores => InputKind::Scores,
-        }
-    }
-
     /// Refuses an output that is one of the inputs.
     pub fn protect_from(&self, option: &str, output: &Path) -> Result<()> {
         for (name, input) in

@@ -9,11 +9,14 @@ use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCa
 
 /// Punctuation that is read aloud, and so cannot be left out.
 const SPOKEN: &str = "%&@#§‰";
+const PAUSES: [&str; 5] = ["..", ",", ";", "!", "?"];
 const APOSTROPHES: [char; 5] = ['’', '‘', 'ʼ', '`', '´'];
 
 pub struct Vocabulary {
     /// Without the blank and the delimiter.
     letters: HashMap<char, u32>,
+    /// Letters that Unicode's composed form takes apart, as it does those with a nukta, and their parts.
+    uncomposed: Vec<(char, String)>,
     pub blank: u32,
     pub delimiter: Option<u32>,
     pub classes: usize,
@@ -22,12 +25,14 @@ pub struct Vocabulary {
 /// The label of a word that cannot be spelled.
 pub const WILDCARD: i32 = -1;
 
-/// What is spoken between two spaces or dashes.
+/// What is spoken between two spaces or dashes, or one character of a script without spaces.
 pub struct Word<'a> {
     /// As it was typed, with its punctuation.
     pub text: &'a str,
     /// Where it starts in the transcript.
     pub offset: usize,
+    /// Whether the delimiter comes after it.
+    is_delimited: bool,
     /// `None` if the vocabulary cannot spell it.
     pub letters: Option<Vec<u32>>,
 }
@@ -40,7 +45,7 @@ impl Vocabulary {
         Self::new(&tokens, blank, delimiter).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn new(tokens: &HashMap<String, u32>, blank: Option<&str>, delimiter: Option<&str>) -> Result<Self> {
+    pub fn new(tokens: &HashMap<String, u32>, blank: Option<&str>, delimiter: Option<&str>) -> Result<Self> {
         let find = |named: Option<&str>, usual: &[&str]| match named {
             Some(token) => tokens.get(token).copied().map(Some).with_context(|| format!("it has no token {token:?}")),
             None => Ok(usual.iter().find_map(|&token| tokens.get(token).copied())),
@@ -52,34 +57,73 @@ impl Vocabulary {
         let letters = tokens.iter().filter(|&(_, &class)| class != blank && Some(class) != delimiter);
         let is_special = |token: &str| token.chars().count() > 2 && (token.starts_with('<') || token.starts_with('['));
         let spelling = letters.filter(|(token, _)| !is_special(token)).map(|(token, &class)| {
-            let letter = token.nfc().collect::<String>().parse::<char>();
+            let letter = token.nfc().collect::<String>().parse::<char>().or_else(|_| token.parse());
             letter.map(|letter| (letter, class)).map_err(|_| token)
         });
         if let Some(token) = spelling.clone().filter_map(Result::err).min() {
             bail!("its token {token:?} is not one character: transcripts can be spelled only in characters");
         }
-        let letters = spelling.flatten().collect();
-        Ok(Self { letters, blank, delimiter, classes: tokens.values().max().map_or(0, |&last| last as usize + 1) })
+        let letters: HashMap<_, _> = spelling.flatten().collect();
+        let composed = letters.keys().map(|&letter| (letter, std::iter::once(letter).nfc().collect::<String>()));
+        let uncomposed = composed.filter(|(_, parts)| parts.chars().count() > 1).collect();
+        Ok(Self {
+            letters,
+            uncomposed,
+            blank,
+            delimiter,
+            classes: tokens.values().max().map_or(0, |&last| last as usize + 1),
+        })
     }
 
     /// Case, accents and punctuation are spelled where the vocabulary has them.
     pub fn words<'a>(&self, transcript: &'a str) -> Vec<Word<'a>> {
-        let mut end = 0;
-        let word = |piece: &'a str| {
-            end += piece.len();
-            let letters = self.spell_word(piece.trim_end_matches(|letter| self.separates(letter)));
-            Word { text: piece.trim_end(), offset: end - piece.len(), letters }
-        };
-        let words = transcript.split_inclusive(|letter| self.separates(letter)).map(word);
-        words.filter(|word| word.letters.as_ref().is_none_or(|letters| !letters.is_empty())).collect()
+        let mut words = Vec::<Word>::new();
+        let mut offset = 0;
+        while offset < transcript.len() {
+            let piece = self.first_piece(&transcript[offset..]);
+            let spoken = piece.trim_end_matches(|letter| self.separates(letter));
+            let is_delimited =
+                spoken != piece || spoken.trim_end_matches(APOSTROPHES).ends_with(|it: char| it.is_ascii_punctuation());
+            match (self.spell_word(spoken), words.last_mut()) {
+                (Some(letters), Some(last)) if letters.is_empty() => last.is_delimited |= is_delimited,
+                (Some(letters), None) if letters.is_empty() => {}
+                (letters, _) => words.push(Word { text: piece.trim_end(), offset, is_delimited, letters }),
+            }
+            offset += piece.len();
+        }
+        words
+    }
+
+    /// Up to and with a separator; or up to a letter after a pause that has no space, or beside one that stands alone.
+    fn first_piece<'a>(&self, text: &'a str) -> &'a str {
+        let mut last_sounded = None;
+        for (at, letter) in text.char_indices() {
+            if self.separates(letter) {
+                return &text[..at + letter.len_utf8()];
+            }
+            let is_sounded = letter.is_alphanumeric() && !is_combining_mark(letter);
+            if let Some(last) = last_sounded.filter(|_| is_sounded || opens(letter)) {
+                let follows_pause = letter.is_alphabetic() && PAUSES.iter().any(|pause| text[..at].ends_with(pause));
+                if follows_pause || stands_alone(last) || stands_alone(letter) {
+                    return &text[..at];
+                }
+            }
+            last_sounded = Some(letter).filter(|_| is_sounded).or(last_sounded);
+        }
+        text
     }
 
     /// The words' labels, with the delimiter between them.
     pub fn labels(&self, words: &[Word]) -> Vec<i64> {
-        let of_word = |word: &Word| {
-            word.letters.as_ref().map_or(vec![WILDCARD.into()], |it| it.iter().map(|&letter| letter.into()).collect())
-        };
-        words.iter().map(of_word).collect::<Vec<_>>().join(self.delimiter.map(i64::from).as_slice())
+        let mut labels = Vec::new();
+        for (word, count) in words.iter().zip(1..) {
+            match &word.letters {
+                Some(letters) => labels.extend(letters.iter().copied().map(i64::from)),
+                None => labels.push(WILDCARD.into()),
+            }
+            labels.extend(self.delimiter.filter(|_| word.is_delimited && count < words.len()).map(i64::from));
+        }
+        labels
     }
 
     /// The labels of a transcript that needs no wildcard.
@@ -111,7 +155,9 @@ impl Vocabulary {
     }
 
     fn spell_word(&self, word: &str) -> Option<Vec<u32>> {
-        let word: Vec<_> = word.replace(APOSTROPHES, "'").nfc().collect();
+        let word: String = word.replace(APOSTROPHES, "'").nfc().collect();
+        let word = self.uncomposed.iter().fold(word, |word, (letter, parts)| word.replace(parts, &letter.to_string()));
+        let word: Vec<_> = word.chars().collect();
         let is_sounded = |letter: &char| letter.is_alphanumeric();
         let inside = word.iter().position(is_sounded).unwrap_or(0)..word.iter().rposition(is_sounded).unwrap_or(0);
         let mut labels = Vec::new();
@@ -136,6 +182,16 @@ impl Vocabulary {
     }
 }
 
+/// An opening bracket or quotation mark.
+pub fn opens(letter: char) -> bool {
+    matches!(letter.general_category(), GeneralCategory::OpenPunctuation | GeneralCategory::InitialPunctuation)
+}
+
+/// Kana and ideographs.
+fn stands_alone(letter: char) -> bool {
+    matches!(letter, '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}' | '\u{f900}'..='\u{faff}' | '\u{20000}'..='\u{3ffff}')
+}
+
 fn is_silent(letter: char) -> bool {
     let is_punctuation =
         letter.general_category_group() == GeneralCategoryGroup::Punctuation && !SPOKEN.contains(letter);
@@ -145,6 +201,15 @@ fn is_silent(letter: char) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_ideograph_is_a_word_with_no_delimiter_of_its_own() {
+        let tokens = ["<pad>", "|", "你", "好"].map(String::from).into_iter().zip(0..).collect();
+        let vocabulary = Vocabulary::new(&tokens, None, None).unwrap();
+        let words = vocabulary.words("你好。「你」12好 你");
+        assert_eq!(words.iter().map(|word| word.text).collect::<Vec<_>>(), ["你", "好。", "「你」", "12", "好", "你"]);
+        assert_eq!(vocabulary.labels(&words), [2, 3, 2, -1, 3, 1, 2]);
+    }
 
     fn respelled(alphabet: &str, transcript: &str) -> Result<String> {
         let tokens: Vec<_> = ["<pad>".into()].into_iter().chain(alphabet.chars().map(String::from)).collect();
@@ -158,11 +223,13 @@ mod tests {
     fn a_transcript_as_typed_gives_the_clean_labels() {
         let typed = "\r\n  “It’s a ‘ﬁne’ caf\u{e9},”\r\n\r\n she\u{a0}said — well-known… (cafe\u{301}!)\u{200b}\n";
         assert_eq!(respelled(ENGLISH, typed).unwrap(), "IT'S|A|FINE|CAFE|SHE|SAID|WELL|KNOWN|CAFE");
+        assert_eq!(respelled(ENGLISH, "so...then,it‘s U.S.").unwrap(), "SO|THEN|IT'S|US");
     }
 
     #[test]
     fn what_the_vocabulary_has_is_kept() {
         assert_eq!(respelled("|aAcefé-,", "A-cafe\u{301}, CAFÉ").unwrap(), "A-café,|cAfé");
+        assert_eq!(respelled("\u{95b}", "\u{95b}\u{91c}\u{93c}").unwrap(), "\u{95b}\u{95b}");
         assert_eq!(respelled("你好", "你 好。").unwrap(), "你好");
     }
 

@@ -73,12 +73,8 @@ pub fn run(arguments: &Arguments) -> Result<String> {
     ensure!(!words.is_empty(), "{} has no words", sources.transcript.display());
     let recording = sources.read_recording(&vocabulary, vocabulary.labels(&words))?;
     let processor = Processor::open(sources.device)?;
-    let options = Options {
-        input_kind: sources.input_kind(),
-        blank: vocabulary.blank as usize,
-        wildcard: Some(WILDCARD),
-        skip_too_long: false,
-    };
+    // Normalising changes no path, and makes confidences of any kind of input.
+    let options = Options { blank: vocabulary.blank as usize, wildcard: Some(WILDCARD), ..Options::default() };
     let (path, scores) = find_path(&recording, options, &processor)?;
     check_cost(-scores.iter().sum::<f64>())?;
 

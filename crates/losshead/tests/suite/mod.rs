@@ -79,6 +79,7 @@ macro_rules! everywhere {
                 align_lets_a_wildcard_absorb_what_is_not_transcribed,
                 align_names_a_target_that_is_too_long_or_skips_it,
                 align_shows_masks_and_poison_in_the_scores,
+                align_keeps_the_rest_of_a_path_that_must_cross_a_mask,
             }
             margin::known::{
                 margin_ignores_entries_after_the_first_minus_one,

@@ -1,10 +1,10 @@
 //! Lays out the CUDA kernels' workspace and launches them.
 
 use super::Problem;
-use super::kernels::{AlignKernel, CHUNK, FRESH, Job, MOST_UNITS, SHARED_BYTES, VERDICT_UNITS};
+use super::kernels::{AlignKernel, CHUNK, FRESH, Job, MOST_UNITS, SHARED_BYTES, Source, VERDICT_UNITS};
 use super::plan::Run;
 use crate::Result;
-use crate::ctc::kernels::{CtcKernel, Scratch, Sizes};
+use crate::ctc::kernels::{CtcKernel, Scratch};
 use crate::ctc::lattice::{lattice_job, lattice_sizes, starts_launch, upload_bytes};
 use crate::cuda::kernel::ptx::PLANE;
 use crate::cuda::kernel::row::RowPlan;
@@ -15,19 +15,22 @@ use crate::workspace::{Region, Regions};
 
 /// Up to this many bytes of states are kept after every chunk, which spares sweeping again.
 const EVERY_CHUNK_BYTES: usize = 128 << 20;
+/// With more classes, a table would take too much memory, and the path reads the input itself.
+const MOST_TABLED: usize = 256;
 const STATE_BYTES: usize = 2 * size_of::<f64>();
 
 /// The regions of [`Job`], and those that CTC's part of it needs.
 #[derive(Clone, Debug)]
 pub struct Layout {
+    columns: usize,
     chunks: usize,
     segment: usize,
     reach: usize,
     checkpoint_rows: usize,
     uploads: Region,
     starts: Region,
-    emissions: Region,
-    normalizers: Region,
+    table: Region,
+    tops: Region,
     checkpoints: Region,
     replays: Region,
     verdicts: Region,
@@ -39,15 +42,17 @@ impl Layout {
         let (batch, chunks, positions) = (problem.batch, problem.frames / CHUNK + 1, problem.positions());
         let (reach, checkpoint_rows, mut regions) =
             (positions.min(segment * CHUNK + 1), 2 + (chunks - 1) / segment, Regions::default());
+        let columns = if problem.classes <= MOST_TABLED { problem.classes + 1 } else { 0 };
         Ok(Self {
+            columns,
             chunks,
             segment,
             reach,
             checkpoint_rows,
             uploads: regions.add(&[upload_bytes(&problem.lattice())])?,
             starts: regions.add(&[batch + 1, size_of::<u64>()])?,
-            emissions: regions.add(&[batch, chunks, CHUNK, problem.columns(), size_of::<f64>()])?,
-            normalizers: regions.add(&[batch, chunks, CHUNK, size_of::<f64>()])?,
+            table: regions.add(&[batch, chunks, CHUNK, columns, size_of::<f64>()])?,
+            tops: regions.add(&[batch, chunks, CHUNK, 2, size_of::<f64>()])?,
             checkpoints: regions.add(&[batch, checkpoint_rows, positions, STATE_BYTES])?,
             replays: regions.add(&[batch, segment - 1, reach, STATE_BYTES])?,
             verdicts: regions.add(&[batch, 2, size_of::<u32>()])?,
@@ -65,8 +70,9 @@ pub struct CudaPlan {
     launches: [Launch; 3],
 }
 
-fn kernels(rows: &RowPlan) -> [AlignKernel; 3] {
-    [AlignKernel::Emissions(rows.variant), AlignKernel::Path { math: rows.variant.dtype.math() }, AlignKernel::Verdict]
+fn kernels(rows: &RowPlan, is_tabled: bool) -> [AlignKernel; 3] {
+    let source = Source { dtype: rows.variant.dtype, is_tabled };
+    [AlignKernel::Emissions(rows.variant), AlignKernel::Path(source), AlignKernel::Verdict]
 }
 
 impl CudaPlan {
@@ -86,10 +92,10 @@ impl CudaPlan {
             Launch::new(problem.batch.min(1), VERDICT_UNITS as usize, REDUCTION_BYTES)?,
         ];
         Ok(Self {
-            layout,
             rows,
             starts: gpu.load([CtcKernel::Starts])?[0],
-            functions: gpu.load(kernels(&rows))?,
+            functions: gpu.load(kernels(&rows, layout.columns > 0))?,
+            layout,
             launches,
         })
     }
@@ -107,7 +113,7 @@ impl CudaPlan {
         // SAFETY: the caller's duty is the same, and the region is for those uploads.
         let mut lattice =
             unsafe { lattice_job(&ctc, run.input, run.labels, layout.uploads.within(run.workspace), queue) }?;
-        lattice.sizes = Sizes { by_class: problem.by_class().into(), ..lattice_sizes(&ctc) };
+        lattice.sizes = lattice_sizes(&ctc);
         lattice.scratch = Scratch { starts: address(layout.starts), ..Scratch::default() };
         lattice.teams = self.rows.teams(run.input, None);
         let job = Job {
@@ -115,13 +121,13 @@ impl CudaPlan {
             has_wildcard: problem.options.wildcard.is_some().into(),
             wildcard: problem.options.wildcard.map_or(0, i64::from) as u64,
             skip_too_long: problem.options.skip_too_long.into(),
-            columns: problem.columns() as u64,
+            columns: layout.columns as u64,
             chunks: layout.chunks as u64,
             segment: layout.segment as u64,
             reach: layout.reach as u64,
             units: self.launches[1].threads.into(),
-            emissions: address(layout.emissions),
-            normalizers: address(layout.normalizers),
+            table: address(layout.table),
+            tops: address(layout.tops),
             checkpoints: address(layout.checkpoints),
             checkpoint_rows: layout.checkpoint_rows as u64,
             replays: address(layout.replays),
@@ -149,24 +155,30 @@ mod tests {
 
     #[test]
     fn an_hour_takes_far_less_than_a_hundred_times_a_tenth_of_it() {
-        let size = |frames, width| {
+        let size = |frames, classes, width| {
             let problem = Problem {
                 dtype: DType::F32,
                 frames,
                 batch: 1,
-                classes: 32,
+                classes,
                 targets: Targets::Padded { width },
                 options: Default::default(),
             };
             Layout::new(&problem, problem.segment().div_ceil(CHUNK)).unwrap().size
         };
-        assert!(size(180_000, 50_000) < (100 << 20).min(20 * size(18_000, 5000)));
+        for (classes, mib) in [(32, 100), (MOST_TABLED, 400), (5000, 50)] {
+            assert!(size(180_000, classes, 50_000) < (mib << 20).min(25 * size(18_000, classes, 5000)));
+        }
     }
 
     #[test]
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
         let rows = DType::FLOATS.iter().flat_map(|&dtype| (0..=20).map(move |power| RowPlan::new(dtype, 1 << power)));
-        crate::cuda::compile::tests::assert_compile(rows.flat_map(|rows| kernels(&rows)).collect::<HashSet<_>>());
+        crate::cuda::compile::tests::assert_compile(
+            rows.flat_map(|rows| [false, true].map(|is_tabled| kernels(&rows, is_tabled)))
+                .flatten()
+                .collect::<HashSet<_>>(),
+        );
     }
 }

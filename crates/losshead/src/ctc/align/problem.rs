@@ -1,13 +1,14 @@
 //! What an alignment computes, and the rules that both devices follow to the bit.
 //!
-//! A path's score is the sum, in f64, of the input's own values. Normalising would shift all paths alike.
+//! A path's score is the sum, in f64, of its *emissions*: how far each value is below its frame's greatest, the *top*.
+//! A frame that is all masked, or has +infinity, is *void*: its top is +infinity and its emissions are zero.
 
 use crate::ctc::{self, Batch, InputKind, Targets};
 use crate::loss::Definition;
 use crate::{DType, Error, Result};
 
-/// Emissions are kept within this magnitude, so that every path that exists has a finite score. NaN becomes the least.
-pub const EXTREME: f64 = 1e280;
+/// The least emission, also that of NaN. A mask that a path must cross so leaves the other terms their digits.
+pub const MASKED: f64 = -1e9;
 /// The wildcard scores this much below a frame's best class, so that it takes no frame that a neighbour fits as well.
 pub const WILDCARD_PENALTY: f64 = 1.0 / 64.0;
 
@@ -77,15 +78,6 @@ impl Problem {
     /// Labels, each with the blank before it, and the last blank.
     pub(super) fn positions(&self) -> usize {
         self.lattice().lattice_labels() + 1
-    }
-
-    /// Whether a frame's emissions have a column for each class and then the wildcard, and not for each position.
-    pub(super) fn by_class(&self) -> bool {
-        self.classes < self.positions()
-    }
-
-    pub(super) fn columns(&self) -> usize {
-        self.positions().min(self.classes + 1)
     }
 
     /// Frames between checkpoints. A path crosses at most as many positions in them, so tracing it back takes

@@ -12,7 +12,7 @@ pub struct TokenSpan {
     pub frames: Range<usize>,
     /// The mean of their scores.
     pub score: f64,
-    /// The mean of their exponentials: a probability, if the scores are log-probabilities.
+    /// Their mean probability, if the scores are probabilities or log-probabilities.
     pub confidence: f64,
 }
 
@@ -25,7 +25,7 @@ pub struct WordSpan {
     pub confidence: f64,
 }
 
-/// One span for each run of a label in one sample's path.
+/// One span for each run of a label in one sample's path. Scores from 0 to 1, not all 0, are taken for probabilities.
 pub fn token_spans<Score: Copy + Into<f64>>(path: &[i64], scores: &[Score], blank: usize) -> Result<Vec<TokenSpan>> {
     if scores.len() != path.len() {
         return Err(Error::invalid(
@@ -34,6 +34,9 @@ pub fn token_spans<Score: Copy + Into<f64>>(path: &[i64], scores: &[Score], blan
             format_args!("{}, one for each frame of the path", path.len()),
         ));
     }
+    let are_probabilities = scores.iter().all(|&score| (0.0..=1.0).contains(&score.into()))
+        && scores.iter().any(|&score| score.into() > 0.0);
+    let probability = if are_probabilities { std::convert::identity } else { f64::exp };
     let (mut spans, mut start) = (Vec::new(), 0);
     for run in path.chunk_by(i64::eq) {
         let frames = start..start + run.len();
@@ -42,7 +45,7 @@ pub fn token_spans<Score: Copy + Into<f64>>(path: &[i64], scores: &[Score], blan
             let mean = |of: fn(f64) -> f64| {
                 scores[frames.clone()].iter().map(|&score| of(score.into())).sum::<f64>() / run.len() as f64
             };
-            spans.push(TokenSpan { label: run[0], score: mean(|score| score), confidence: mean(f64::exp), frames });
+            spans.push(TokenSpan { label: run[0], score: mean(|score| score), confidence: mean(probability), frames });
         }
     }
     Ok(spans)
@@ -83,6 +86,7 @@ mod tests {
             [(2, 1..3), (2, 4..5), (4, 5..6), (3, 6..7)]
         );
         assert_eq!(tokens[0].score, (0.25f64.ln() + 0.75f64.ln()) / 2.0);
+        assert_eq!(token_spans(&[2, 2], &[0.25f64, 0.75], 0).unwrap()[0].confidence, 0.5);
         let words = word_spans(&tokens, &[2, 1], Some(4)).unwrap();
         assert_eq!((&words[0].frames, &words[1].frames), (&(1..5), &(6..7)));
         assert!((words[0].confidence - 0.375).abs() < 1e-12);

@@ -8,7 +8,7 @@ use crate::cuda::kernel::memory::read;
 use crate::cuda::kernel::ptx::{Space, admit_next_kernel, store};
 use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
 use crate::cuda::kernel::row::{Member, Row, RowVariant};
-use crate::cuda::kernel::softmax::{absorb, exponentiate, pool};
+use crate::cuda::kernel::softmax::{absorb_row, exponentiate, pool};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
@@ -40,17 +40,9 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
         length: select(writes, classes, 0u32),
     };
 
-    // Each unit works relative to its own maximum, so it need not wait for the team's.
     let masked = constant::<F>(f64::NEG_INFINITY);
     let mut values = Array::<F>::new(comptime![variant.slots()]);
-    let mut own_top = F::min_value();
-    let mut own_sum = F::new(0.0f32);
-    for round in 0..member.rounds {
-        member.load::<F>(&input, round, masked, &mut values);
-        let (top, sum) = absorb::<F>(&mut values, own_top, own_sum, variant);
-        own_top = top;
-        own_sum = sum;
-    }
+    let (own_top, own_sum) = absorb_row::<F>(&member, &input, &mut values, variant);
     let (row_top, row_sum) = pool::<F>(own_top, own_sum, member.units);
     let top = select(job.input_is(InputKind::LogProbs), F::new(0.0f32), row_top);
     // The sum is at least one, unless every class is masked and any divisor will do.

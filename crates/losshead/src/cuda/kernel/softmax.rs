@@ -2,8 +2,8 @@
 //!
 //! Each unit works relative to its own greatest value, its *top*, so it need not wait for the team's.
 
-use super::real::{Real, exp};
-use super::row::RowVariant;
+use super::real::{Real, constant, exp};
+use super::row::{Member, Row, RowVariant};
 use super::team::{Combine, reduce};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -21,6 +21,24 @@ pub fn absorb<F: Real>(values: &mut Array<F>, earlier_top: F, sum: F, #[comptime
     }
     let added = exponentiate::<F>(values, top, variant);
     (top, fma(sum, exp::<F>(earlier_top - top), added))
+}
+
+/// A unit's top and sum over all its rounds. `values` is left as [`absorb`] leaves the last.
+#[cube]
+pub fn absorb_row<F: Real>(
+    member: &Member,
+    row: &Row,
+    values: &mut Array<F>,
+    #[comptime] variant: RowVariant,
+) -> (F, F) {
+    let (mut own_top, mut own_sum) = (F::min_value(), F::new(0.0f32));
+    for round in 0..member.rounds {
+        member.load::<F>(row, round, constant::<F>(f64::NEG_INFINITY), values);
+        let (top, sum) = absorb::<F>(values, own_top, own_sum, variant);
+        own_top = top;
+        own_sum = sum;
+    }
+    (own_top, own_sum)
 }
 
 /// The team's top and sum. The sum is NaN if a value was NaN or +infinity.

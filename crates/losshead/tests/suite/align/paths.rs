@@ -9,7 +9,7 @@ use proptest::sample::select;
 prop_compose! {
     fn cases()(
         seed: u64,
-        shape in (prop_oneof![0..8usize, 8..140usize], 0..4usize, prop_oneof![2..5usize, 5..300usize]),
+        shape in (prop_oneof![0..8usize, 8..140usize], 0..4usize, prop_oneof![2..5usize, 5..500usize]),
         labels in prop_oneof![0..4usize, 0..70usize],
         (dtype, kind) in (select(&FLOATS), select(&[InputKind::Logits, InputKind::LogProbs, InputKind::Scores])),
         (input, concatenated, narrow_integers, on_host) in (select(&Order::ALL), any::<bool>(), any::<[bool; 3]>(), any::<[bool; 3]>()),
@@ -32,7 +32,7 @@ pub fn align_finds_the_references_path_even_among_ties(rig: &Rig) {
 
 /// A workspace limit makes a GPU keep few checkpoints, as it does for long input. Some targets barely fit.
 pub fn align_is_the_same_with_few_checkpoints(rig: &Rig) {
-    for (shape, labels) in [([900, 2, 9], 330), ([420, 1, 500], 400), ([1000, 1, 5000], 3)] {
+    for (shape, labels) in [([900, 2, 9], 330), ([3400, 1, 9], 1700), ([420, 1, 500], 400), ([1000, 1, 5000], 3)] {
         let case = Case::random(0, shape, labels);
         let usual = assert_matches(rig, &case).workspace_size;
         let limited = Rig { preference: rig.preference.with_workspace_limit(usual - 1), ..rig.sibling() };
@@ -80,6 +80,11 @@ pub fn align_names_a_target_that_is_too_long_or_skips_it(rig: &Rig) {
         assert_eq!(assert_matches(rig, &case).scores[3..6], [f64::NEG_INFINITY; 3]);
         case.targets[2][1] = -1;
         assert_refused(checked(&case, true), "align: sample 2 has label -1");
+        if rig.cudarc.is_some() && !on_host {
+            let found = run(rig, &case, true).unwrap();
+            assert!(rig.stream.check().is_err() && found.scores[0].is_finite());
+            assert!(found.path[6..] == [0; 3] && found.scores[6..].iter().all(|score| score.is_nan()));
+        }
         case.input_lengths[0] = 4;
         assert_refused(checked(&case, true), "align: sample 0 has input length 4");
     }
@@ -96,5 +101,23 @@ pub fn align_shows_masks_and_poison_in_the_scores(rig: &Rig) {
         case.input[8] = poison;
         let is_nan: Vec<_> = run(rig, &case, false).unwrap().scores.into_iter().map(f64::is_nan).collect();
         assert_eq!(is_nan, [false, true, false, false, false, false, false, false]);
+    }
+}
+
+pub fn align_keeps_the_rest_of_a_path_that_must_cross_a_mask(rig: &Rig) {
+    let path = [0, 0, 0, 1, 0, 0, 2, 0, 4, 4, 4, 0, 3, 0];
+    let said = path.map(|class| if class == 4 { WILDCARD } else { class });
+    for classes in [5, 300] {
+        for mask in [-1e15, f32::MIN.into(), f64::NEG_INFINITY, f64::NAN, f64::INFINITY] {
+            let whole = planted(&path, classes, vec![1, 2, WILDCARD, 3]);
+            let mut case = whole.clone();
+            case.input[..classes].fill(mask);
+            case.input[9 * classes..][..classes].fill(mask);
+            assert_eq!(run(rig, &case, false).unwrap().path, said, "frames of {mask}");
+            let mut case = whole;
+            case.input.iter_mut().skip(2).step_by(classes).for_each(|x| *x = -mask.abs());
+            let found = run(rig, &case, false).unwrap().path;
+            assert_eq!((&found[..4], &found[9..]), (&said[..4], &said[9..]), "a class of {mask}");
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! | Kernel | Work | One for each |
 //! |---|---|---|
-//! | [`emissions`] | the lattice's emissions in f64, and what scores are relative to | frame of a sample |
+//! | [`emissions`] | the top, and with few classes a table of emissions | frame of a sample |
 //! | [`path`] | checks the labels, sweeps forward, and traces the path back | sample |
 //! | [`verdict`] | reports the first bad sample | launch |
 
@@ -34,6 +34,7 @@ pub struct Job {
     pub has_wildcard: u64,
     pub wildcard: u64,
     pub skip_too_long: u64,
+    /// In the table: the classes and the wildcard, or none.
     pub columns: u64,
     /// Chunks that hold every frame and one more.
     pub chunks: u64,
@@ -42,9 +43,10 @@ pub struct Job {
     pub reach: u64,
     /// Units in a cube of the path.
     pub units: u64,
-    /// f64 `[frame][column]`, and f64 `[frame]`.
-    pub emissions: u64,
-    pub normalizers: u64,
+    /// f64 `[frame][column]`.
+    pub table: u64,
+    /// Two f64 `[frame]`: the top, and what normalises logits besides. That is NaN with NaN or +infinity in the frame.
+    pub tops: u64,
     /// States `[row][position]`: two rows to work in, then one after each segment.
     pub checkpoints: u64,
     pub checkpoint_rows: u64,
@@ -74,25 +76,19 @@ impl Job {
         }
         class
     }
+}
 
-    /// Past the last label it is the blank's.
-    fn column(&self, sample: &Sample, position: u32) -> u32 {
-        select(self.lattice.by_class(), self.class(sample, position), position.min(sample.labels))
-    }
-
-    fn frame_number(&self, sample: &Sample, frame: u32) -> u64 {
-        sample.index as u64 * self.chunks * CHUNK as u64 + frame as u64
-    }
-
-    fn emission_at(&self, sample: &Sample, frame: u32, column: u32) -> u64 {
-        self.emissions + (self.frame_number(sample, frame) * self.columns + column as u64) * 8
-    }
+/// Where the path's emissions come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub dtype: DType,
+    pub is_tabled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AlignKernel {
     Emissions(RowVariant),
-    Path { math: DType },
+    Path(Source),
     Verdict,
 }
 
@@ -100,7 +96,7 @@ impl AlignKernel {
     fn expand_in<F: Real>(&self, scope: &Scope, job: &JobExpand) {
         match *self {
             Self::Emissions(variant) => emissions::emissions::expand::<F>(scope, job, variant),
-            Self::Path { .. } => path::path::expand::<F>(scope, job),
+            Self::Path(source) => path::path::expand::<F>(scope, job, source),
             Self::Verdict => verdict::verdict::expand(scope, job),
         }
     }
@@ -112,7 +108,7 @@ impl Kernel for AlignKernel {
     fn name(&self) -> &'static str {
         match self {
             Self::Emissions(_) => "losshead_align_emissions",
-            Self::Path { .. } => "losshead_align_path",
+            Self::Path(_) => "losshead_align_path",
             Self::Verdict => "losshead_align_verdict",
         }
     }
@@ -120,14 +116,14 @@ impl Kernel for AlignKernel {
     fn max_block(&self) -> u32 {
         match self {
             Self::Emissions(_) => MAX_CUBE as u32,
-            Self::Path { .. } => MOST_UNITS as u32,
+            Self::Path(_) => MOST_UNITS as u32,
             Self::Verdict => VERDICT_UNITS,
         }
     }
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {
         match *self {
-            Self::Emissions(RowVariant { dtype: DType::F64, .. }) | Self::Path { math: DType::F64 } => {
+            Self::Emissions(RowVariant { dtype: DType::F64, .. }) | Self::Path(Source { dtype: DType::F64, .. }) => {
                 self.expand_in::<f64>(scope, job)
             }
             _ => self.expand_in::<f32>(scope, job),

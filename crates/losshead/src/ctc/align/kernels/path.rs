@@ -2,8 +2,7 @@
 
 use super::tile::{CHUNK, ENTERED, FRESH, HELD, LEFT_LABEL, MAY_SKIP, NOTE_BITS, States, advance, tile_start};
 use super::verdict::{SURVEY_REDUCTIONS, survey};
-use super::{Job, JobExpand};
-use crate::ctc::align::problem::{EXTREME, WILDCARD_PENALTY};
+use super::{Job, JobExpand, Source};
 use crate::ctc::kernels::Sample;
 use crate::cuda::kernel::ptx::{PLANE, Space, by_value, load, shared_memory, store};
 use crate::cuda::kernel::real::{Real, constant};
@@ -34,7 +33,7 @@ impl Goal {
     }
 
     /// The whole cube takes the states at one address through a chunk, to another.
-    fn sweep(&self, job: &Job, sample: &Sample, chunk: u32, from: u64, to: u64) {
+    fn sweep<F: Real>(&self, job: &Job, sample: &Sample, chunk: u32, from: u64, to: u64, #[comptime] source: Source) {
         let (from, to) = (self.band(chunk, from), self.band(chunk + 1, to));
         let below_top = range_stepped(
             UNIT_POS_X / PLANE * FRESH as u32,
@@ -42,7 +41,7 @@ impl Goal {
             job.units as u32 / PLANE * FRESH as u32,
         );
         for distance in below_top {
-            advance(job, sample, chunk, to.last - distance, &from, &to, 0u64, false);
+            advance::<F>(job, sample, chunk, to.last - distance, &from, &to, 0u64, false, source);
         }
         sync_cube();
     }
@@ -78,7 +77,7 @@ impl Job {
 }
 
 #[cube]
-pub fn path<F: Real>(job: &Job) {
+pub fn path<F: Real>(job: &Job, #[comptime] source: Source) {
     let (sample, segment) = (job.lattice.sample(CUBE_POS_X), job.segment as u32);
     let (is_valid, fits) = survey(job, &sample);
     let failure = select(is_valid, constant::<f64>(f64::NEG_INFINITY), constant::<f64>(f64::NAN));
@@ -93,7 +92,7 @@ pub fn path<F: Real>(job: &Job) {
     let end = Goal { position: sample.labels, chunks: sample.frames / CHUNK as u32 + 1 };
     let last_segment = (end.chunks - 1) / segment;
     for chunk in 0..last_segment * segment {
-        end.sweep(job, &sample, chunk, job.swept_at(&sample, chunk), job.swept_at(&sample, chunk + 1));
+        end.sweep::<F>(job, &sample, chunk, job.swept_at(&sample, chunk), job.swept_at(&sample, chunk + 1), source);
     }
 
     let (mut position, mut is_label) = (sample.labels, false.runtime());
@@ -102,19 +101,20 @@ pub fn path<F: Real>(job: &Job) {
         let first = (last_segment - later) * segment;
         let goal = Goal { position: by_value::<u32>(position), chunks: end.chunks.min(first + segment) };
         for chunk in first..goal.chunks - 1 {
-            goal.sweep(
+            goal.sweep::<F>(
                 job,
                 &sample,
                 chunk,
                 job.replayed_at(&sample, chunk, &goal),
                 job.replayed_at(&sample, chunk + 1, &goal),
+                source,
             );
         }
         if UNIT_POS_X < PLANE {
             for later in 0..goal.chunks - first {
                 let chunk = goal.chunks - 1 - later;
                 let (earlier, was_label) =
-                    trace::<F>(job, &sample, chunk, job.replayed_at(&sample, chunk, &goal), position, is_label);
+                    trace::<F>(job, &sample, chunk, job.replayed_at(&sample, chunk, &goal), position, is_label, source);
                 position = earlier;
                 is_label = was_label;
             }
@@ -133,10 +133,18 @@ pub fn path<F: Real>(job: &Job) {
 
 /// One plane writes a chunk's frames, given the state of its last. It returns the state before its first.
 #[cube]
-fn trace<F: Real>(job: &Job, sample: &Sample, chunk: u32, states: u64, top: u32, ends_on_label: bool) -> (u32, bool) {
+fn trace<F: Real>(
+    job: &Job,
+    sample: &Sample,
+    chunk: u32,
+    states: u64,
+    top: u32,
+    ends_on_label: bool,
+    #[comptime] source: Source,
+) -> (u32, bool) {
     let notes = shared_memory() + NOTES_OFFSET as u64;
     let from = Goal { position: top, chunks: chunk + 1 }.band(chunk, states);
-    advance(job, sample, chunk, top, &from, &from, notes, true);
+    advance::<F>(job, sample, chunk, top, &from, &from, notes, true, source);
     sync_plane();
     let (mut position, mut is_label, mut own) = (top, ends_on_label, sample.labels);
     for later in 0..CHUNK as u32 {
@@ -154,13 +162,8 @@ fn trace<F: Real>(job: &Job, sample: &Sample, chunk: u32, states: u64, top: u32,
     let frame = chunk * CHUNK as u32 + UNIT_POS_X;
     if frame < sample.frames {
         let class = job.class(sample, own);
-        let is_wild = class == job.lattice.sizes.classes as u32;
-        let emission = load::<f64>(job.emission_at(sample, frame, job.column(sample, own)), Space::Global);
-        let unbounded = emission + select(is_wild, constant::<f64>(WILDCARD_PENALTY), 0.0f64);
-        let score =
-            select(emission <= constant::<f64>(comptime![-EXTREME]), constant::<f64>(f64::NEG_INFINITY), unbounded);
-        let normalizer = load::<f64>(job.normalizers + job.frame_number(sample, frame) * 8, Space::Global);
-        job.write::<F>(sample, frame, select(is_wild, job.wildcard as i64, class as i64), score - normalizer);
+        let label = select(class == job.lattice.sizes.classes as u32, job.wildcard as i64, class as i64);
+        job.write::<F>(sample, frame, label, job.score::<F>(sample, frame, class, comptime![source.dtype]));
     }
     (position, is_label)
 }

@@ -3,10 +3,10 @@
 //! A path moves at most one position in a frame. So the tile's lowest [`CHUNK`] positions stand in for all that lies
 //! below, and planes need not meet within a chunk.
 
-use super::Job;
+use super::{Job, Source};
 use crate::ctc::kernels::Sample;
 use crate::cuda::kernel::ptx::{Lane, PLANE, Space, load, shuffle, store};
-use crate::cuda::kernel::real::constant;
+use crate::cuda::kernel::real::{Real, constant};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
@@ -43,7 +43,7 @@ pub fn tile_start(top: u32) -> u32 {
 /// Writes the fresh states that `to` has room for. With `notes`, it instead writes a word for each step and lane to
 /// that shared memory.
 #[cube]
-pub fn advance(
+pub fn advance<F: Real>(
     job: &Job,
     sample: &Sample,
     chunk: u32,
@@ -52,11 +52,12 @@ pub fn advance(
     to: &States,
     notes: u64,
     #[comptime] takes_notes: bool,
+    #[comptime] source: Source,
 ) {
     let (lane, none) = (UNIT_POS_X % PLANE, constant::<f64>(f64::NEG_INFINITY));
     let own = tile_start(top) + lane * HELD as u32;
     let (mut blanks, mut labels) = (Array::<f64>::new(HELD), Array::<f64>::new(HELD));
-    let (mut offsets, mut may_skip) = (Array::<u32>::new(HELD), Array::<bool>::new(HELD));
+    let (mut classes, mut may_skip) = (Array::<u32>::new(HELD), Array::<bool>::new(HELD));
     let mut class_before = job.class(sample, own - 1);
     #[unroll]
     for k in 0..HELD {
@@ -64,7 +65,7 @@ pub fn advance(
         let class = job.class(sample, position);
         may_skip[k] = class != class_before;
         class_before = class;
-        offsets[k] = select(job.lattice.by_class(), class, position.min(sample.labels));
+        classes[k] = class;
         blanks[k] = select(chunk == 0 && position == 0, 0.0f64, none);
         labels[k] = none;
         if chunk > 0 && position >= from.first && position <= from.last {
@@ -74,17 +75,15 @@ pub fn advance(
         }
     }
 
-    let blank_column = select(job.lattice.by_class(), job.lattice.sizes.blank as u32, sample.labels);
-    let first_row = job.emission_at(sample, chunk * CHUNK as u32, 0u32);
     for group in 0..comptime![(CHUNK / GROUP) as u32].runtime() {
         let (mut of_blank, mut of_labels) = (Array::<f64>::new(GROUP), Array::<f64>::new(comptime![GROUP * HELD]));
         #[unroll]
         for step in 0..GROUP {
-            let row = first_row + (group * GROUP as u32 + step as u32) as u64 * job.columns * 8;
-            of_blank[step] = load::<f64>(row + blank_column as u64 * 8, Space::Global);
+            let frame = chunk * CHUNK as u32 + group * GROUP as u32 + step as u32;
+            of_blank[step] = job.emission::<F>(sample, frame, job.lattice.sizes.blank as u32, source);
             #[unroll]
             for k in 0..HELD {
-                of_labels[comptime![step * HELD + k]] = load::<f64>(row + offsets[k] as u64 * 8, Space::Global);
+                of_labels[comptime![step * HELD + k]] = job.emission::<F>(sample, frame, classes[k], source);
             }
         }
         #[unroll]
