@@ -225,7 +225,7 @@ def align(device: str) -> Rows:
             peers[f"torchaudio on {place}"] = partial(in_turn, samples)
         yield (
             (frames, batch, labels),
-            {"ours": partial(losshead.forced_align, *(it.to(device) for it in tensors))},
+            {"ours": partial(losshead.forced_align, tensors[0].to(device), tensors[1].to(device))},
             peers,
         )
 

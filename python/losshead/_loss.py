@@ -67,10 +67,10 @@ class Loss:
         torch.library.register_autograd(self.backward.registered, _Backward.backward, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        apply: Callable[..., Tensor]
         if not (is_eager() and are_plain(arguments)):
             apply = partial(_Transformed.apply, self) if is_transforming() else self.forward.registered
-            return apply(*as_operands(arguments))
+            loss: Tensor = apply(*as_operands(arguments))
+            return loss
         input = arguments[0]
         is_early = (
             input.requires_grad
@@ -79,8 +79,8 @@ class Loss:
             and arguments[1] != "none"
             and torch.is_grad_enabled()
         )
-        apply = _Early.apply if is_early else _Late.apply
-        return apply(input, self, arguments)
+        loss = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
+        return loss
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         arguments = restore(ctx)

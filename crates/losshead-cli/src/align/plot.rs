@@ -11,7 +11,7 @@ const MOST_COLUMNS: usize = 1500;
 /// The classes that the path uses most get a row.
 const MOST_ROWS: usize = 64;
 /// In pixels.
-const COLUMN: usize = 3;
+const COLUMN: usize = 4;
 const ROW: usize = 12;
 const MARGIN: usize = 60;
 
@@ -82,7 +82,7 @@ pub(super) fn draw(
         let x = x_of(word.start);
         if x >= free_from {
             add(format_args!("<text transform='translate({x:.1} -6) rotate(-40)'>{}</text>", escaped(word.word.text)));
-            free_from = x + 14.0;
+            free_from = x + 12.0;
         }
     }
     for time in (0..=4).map(|quarter| seconds * f64::from(quarter) / 4.0) {
