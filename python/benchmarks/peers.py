@@ -100,15 +100,16 @@ def matmul_peers(m: int, n: int, k: int, device: str, dtype: torch.dtype) -> Pee
         yield "PyTorch", lambda: scaled(*next(layers))
 
 
+def torch_quantize(values: torch.Tensor) -> object:
+    scales = values.abs().amax(1, keepdim=True).float() / torch.finfo(E4M3).max
+    return (values / scales).to(E4M3), scales
+
+
 def quantize_peers(rows: int, columns: int, device: str, dtype: torch.dtype) -> Peers:
     count = copies(rows * columns * (dtype.itemsize + 1))
     inputs = itertools.cycle([torch.randn(rows, columns, device=device, dtype=dtype) for _ in range(count)])
 
-    def quantize(values: torch.Tensor) -> object:
-        scales = values.abs().amax(1, keepdim=True).float() / torch.finfo(E4M3).max
-        return (values / scales).to(E4M3), scales
-
-    yield "PyTorch", lambda: quantize(next(inputs))
+    yield "PyTorch", lambda: torch_quantize(next(inputs))
 
 
 LOSSES: dict[str, Callable[..., Peers]] = {"ctc": ctc_peers, "margin": margin_peers}

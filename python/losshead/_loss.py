@@ -79,8 +79,8 @@ class Loss:
             and arguments[1] != "none"
             and torch.is_grad_enabled()
         )
-        loss = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
-        return loss
+        result: Tensor = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
+        return result
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         arguments = restore(ctx)

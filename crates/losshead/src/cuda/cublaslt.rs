@@ -23,7 +23,7 @@ pub struct Algorithm {
     reserved: [c_int; 4],
 }
 
-functions!(Api {
+functions!(Api in "cuBLASLt" {
     cublasLtGetVersion() -> usize;
     cublasLtGetStatusString(c_int) -> *const c_char;
     cublasLtCreate(*mut Handle);

@@ -7,7 +7,7 @@ use crate::{DType, Error, Result};
 use std::ffi::{c_char, c_int};
 use std::sync::LazyLock;
 
-functions!(Api {
+functions!(Api in "cuDNN" {
     cudnnGetVersion() -> usize;
     cudnnGetErrorString(c_int) -> *const c_char;
     cudnnCreate(*mut Handle);

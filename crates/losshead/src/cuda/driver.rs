@@ -56,7 +56,7 @@ pub struct LaunchConfig {
     pub attribute_count: c_uint,
 }
 
-functions!(Api {
+functions!(Api in "the NVIDIA driver" {
     cuInit(c_uint);
     cuDriverGetVersion(*mut c_int);
     cuGetErrorString(c_int, *mut *const c_char);

@@ -20,7 +20,7 @@ pub struct LibraryInfo {
 
 /// Declares a table of C functions that return a status, and `load`, which fills it.
 macro_rules! functions {
-    ($table:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
+    ($table:ident in $title:literal { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
         #[allow(non_snake_case)]
         pub struct $table {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> functions!(@result $($result)?),)*
@@ -30,7 +30,7 @@ macro_rules! functions {
             fn load(library: &'static libloading::Library) -> $crate::Result<Self> {
                 Ok(Self {
                     // SAFETY: each declaration follows the vendor's header.
-                    $($name: unsafe { $crate::cuda::library::symbol(library, stringify!($name)) }?,)*
+                    $($name: unsafe { $crate::cuda::library::symbol(library, $title, stringify!($name)) }?,)*
                 })
             }
         }
@@ -43,12 +43,12 @@ pub(super) use functions;
 /// # Safety
 ///
 /// `F` must be the type of the function.
-pub unsafe fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+pub unsafe fn symbol<F: Copy>(library: &'static Library, title: &str, name: &str) -> Result<F> {
     // SAFETY: the caller vouches for the type, and the library is never unloaded.
     let found = unsafe { library.get::<F>(name) };
     found
         .map(|function| *function)
-        .map_err(|_| Error::Unavailable(format!("the NVIDIA library has no `{name}`: install one for CUDA 12 or 13")))
+        .map_err(|_| Error::Unavailable(format!("{title} has no `{name}`: install one for CUDA 12 or 13")))
 }
 
 /// The error for a failed call. A refusal is a status by which the library turns a problem down.

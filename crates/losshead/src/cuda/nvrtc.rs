@@ -7,7 +7,7 @@ use std::ffi::{CString, c_char, c_int};
 use std::ptr::null;
 use std::sync::LazyLock;
 
-functions!(Api {
+functions!(Api in "NVRTC" {
     nvrtcVersion(*mut c_int, *mut c_int);
     nvrtcGetErrorString(c_int) -> *const c_char;
     nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);

@@ -8,7 +8,7 @@ use crate::{Result, Stream};
 use std::ffi::{c_int, c_uint};
 use std::ptr::with_exposed_provenance_mut;
 
-functions!(Api {
+functions!(Api in "the NVIDIA driver" {
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
     cuStreamBeginCapture_v2(Handle, c_int);

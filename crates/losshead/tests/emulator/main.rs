@@ -3,6 +3,7 @@
 //! The C++ beside this file is built into stand-ins for the driver, NVRTC, cuBLASLt and cuDNN. Once they are
 //! in the process, the library and cudarc find them by name, so neither needs a hook.
 
+mod missing;
 #[path = "../suite/mod.rs"]
 mod suite;
 mod tuning;
@@ -16,11 +17,16 @@ use suite::Rig;
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/emulator");
 
+/// Names the library whose stand-in is empty. Left out, it would be found in a toolkit.
+const LACKING: &str = "LOSSHEAD_TEST_LACKING";
+
 fn install() {
     // Cached kernels hold the prelude too, so each version of it has its own folder.
     let mut hasher = DefaultHasher::new();
     [include_str!("prelude.h"), include_str!("floats.h"), include_str!("machine.h"), include_str!("nvrtc.cpp")]
         .hash(&mut hasher);
+    let lacking = std::env::var(LACKING).ok();
+    lacking.is_some().hash(&mut hasher);
     let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("emulator-{:x}", hasher.finish()));
     std::fs::create_dir_all(&cache).unwrap();
     // Winners from an earlier run would spare this one its races.
@@ -41,6 +47,8 @@ fn install() {
     ];
     for (name, inputs) in libraries {
         let path = built.path().join(name);
+        let is_lacking = lacking.as_ref().is_some_and(|it| name.starts_with(it));
+        let inputs = if is_lacking { vec!["-xc++", "/dev/null"] } else { inputs };
         let status = Command::new("c++")
             .current_dir(SOURCES)
             .args([

@@ -48,9 +48,14 @@ pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str) {
     assert!(message.starts_with(start), "{message}");
 }
 
+/// A number of generated cases, times `LOSSHEAD_TEST_SCALE`.
+pub fn scaled(count: u32) -> u32 {
+    count * std::env::var("LOSSHEAD_TEST_SCALE").map_or(1, |it| it.parse().unwrap())
+}
+
 pub fn for_cases<S: Strategy>(count: u32, cases: S, test: impl Fn(S::Value)) {
     let config = Config {
-        cases: count,
+        cases: scaled(count),
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 40,

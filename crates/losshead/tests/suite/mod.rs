@@ -13,6 +13,7 @@ pub mod head;
 pub mod margin;
 pub mod matmul;
 mod rig;
+pub mod stress;
 pub mod tune;
 
 pub use allocations::allocations_in;
@@ -150,6 +151,10 @@ macro_rules! everywhere {
             matmul::errors::{
                 matmul_names_types_that_do_not_go_together,
                 matmul_names_views_that_do_not_fit,
+            }
+            stress::abuse::{
+                a_spoiled_call_is_refused_and_the_next_is_right,
+                sixteen_threads_on_shared_plans_give_the_bits_of_a_lone_run,
             }
             matmul::quantize::{
                 quantize_gives_the_bits_of_its_definition,

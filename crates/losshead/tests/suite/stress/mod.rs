@@ -1,0 +1,4 @@
+pub mod abuse;
+mod call;
+
+use super::{Buffer, FLOATS, Rig, for_cases};

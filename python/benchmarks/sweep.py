@@ -1,0 +1,212 @@
+"""Times seeded random problems that nobody tuned for, and lists the worst.
+
+    python python/benchmarks/sweep.py target/release/losshead --device cuda
+
+Each runs through PyTorch beside its peer, as in eager.py, and through a plan beside its floor, as in `losshead bench`.
+Alignment needs torchaudio.
+"""
+
+import argparse
+import importlib.util
+import json
+import random
+import statistics
+import subprocess
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import losshead
+import torch
+import torch.nn.functional as F
+from eager import Nothing, race
+from peers import DTYPES, Step, margin_targets, torch_quantize
+
+# Microseconds over an empty autograd function that count as parity, and the lead that counts as level.
+PARITY, LEVEL = 30, 1 / 1.1
+# The most elements in a tensor, and the most steps that the slowest peer takes.
+BUDGET = {"cpu": (2e7, 3e8), "cuda": (3e8, 3e11)}
+
+
+@dataclass
+class Problem:
+    operation: str
+    sizes: list[int]
+    dtype: str
+    ragged: bool
+    batch_major: bool
+    spread: float
+
+    def options(self) -> list[str]:
+        flags = ["--ragged"] * self.ragged + ["--batch-major"] * self.batch_major
+        sizes = ",".join(map(str, self.sizes))
+        return [f"--{self.operation}={sizes}", f"--dtype={self.dtype}", f"--spread={self.spread}", *flags]
+
+    def normal(self, *shape: int, scale: float = 1) -> torch.Tensor:
+        return (torch.randn(shape) * scale).to(DTYPES[self.dtype])
+
+    def sequences(self, width: int, classes: int) -> tuple[torch.Tensor, torch.Tensor, list[int], list[int]]:
+        frames, batch, *_, labels = self.sizes
+        input = self.normal(frames, batch, width, scale=self.spread)
+        if self.batch_major:
+            input = input.transpose(0, 1).contiguous().transpose(0, 1)
+        shares = [1, *(random.uniform(0.5, 1) if self.ragged else 1 for _ in range(batch - 1))]
+        targets = torch.randint(1, classes, (batch, labels))
+        return input, targets, [int(frames * it) for it in shares], [int(labels * it) for it in shares]
+
+    def classes(self, rows: int, classes: int) -> torch.Tensor:
+        return torch.randint(classes, (rows,)).masked_fill((torch.arange(rows) % 2 == 1) & self.ragged, -100)
+
+
+def draw_sizes(operation: str) -> tuple[list[int], int, int]:
+    """With the elements of the largest tensor, and the steps."""
+
+    def size(least: int, most: int) -> int:
+        return round(least * (most / least) ** random.random())
+
+    frames, batch, rows, classes, hidden = size(8, 5000), size(1, 256), size(1, 50000), size(3, 150000), size(16, 4096)
+    labels, positives = max(1, int(frames * random.uniform(0.02, 0.35))), size(1, classes // 2)
+    logits, lattice, largest = frames * batch * classes, 30 * frames * batch * labels, max(rows, hidden) * classes
+    return {
+        "ctc": ([frames, batch, classes, labels], logits, lattice),
+        "align": ([frames, batch, classes, labels], logits, lattice),
+        "linear-ctc": (
+            [frames, batch, hidden, classes, labels],
+            max(logits, hidden * max(classes, frames * batch)),
+            lattice + logits * hidden // 10,
+        ),
+        "margin": ([rows, classes, positives], rows * classes, 10 * rows * classes * positives),
+        "cross-entropy": ([rows, classes], rows * classes, 0),
+        "linear-cross-entropy": ([rows, hidden, classes], max(largest, rows * hidden), rows * classes * hidden // 10),
+        "matmul": ([rows, classes, hidden], max(largest, rows * hidden), rows * classes * hidden // 30),
+        "quantize": ([rows, hidden], rows * hidden, 0),
+    }[operation]
+
+
+def draw(operation: str, device: str) -> Problem:
+    while True:
+        sizes, elements, steps = draw_sizes(operation)
+        if elements <= BUDGET[device][0] and steps <= BUDGET[device][1]:
+            break
+    dtype = random.choice(["f32", "f32", "bf16", "f16", "f32" if operation == "quantize" else "f64"])
+    ragged, batch_major = random.random() < 0.5, len(sizes) > 3 and random.random() < 0.5
+    return Problem(operation, sizes, dtype, ragged, batch_major, random.choice([1, 1, 8, 30]))
+
+
+def trained(leaves: list[torch.Tensor], labels: list[Any], *losses: Callable[..., torch.Tensor]) -> list[Step]:
+    leaves = [it.requires_grad_() for it in leaves]
+    return [partial(lambda loss: torch.autograd.grad(loss(*leaves, *labels), leaves), loss) for loss in losses]
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """torch's CTC and margin losses lack 16-bit types, and its cross-entropy gives no f32 loss from them."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def torch_ctc(logits: torch.Tensor, *labels: Any) -> torch.Tensor:
+    return F.ctc_loss(widened(logits).log_softmax(2), *labels)
+
+
+def steps(problem: Problem) -> list[Step]:
+    """Ours and the peer's."""
+    match problem.operation, problem.sizes:
+        case "ctc", [_, _, classes, _]:
+            input, *labels = problem.sequences(classes, classes)
+            return trained([input], labels, partial(losshead.ctc_loss, input_kind="logits"), torch_ctc)
+        case "linear-ctc", [_, _, hidden, classes, _]:
+            input, *labels = problem.sequences(hidden, classes)
+            layer = [input, problem.normal(classes, hidden, scale=hidden**-0.5)]
+            return trained(layer, labels, losshead.linear_ctc_loss, lambda x, w, *y: torch_ctc(F.linear(x, w), *y))
+        case "margin", [rows, classes, positives]:
+            input = problem.normal(rows, classes, scale=problem.spread)
+            targets = margin_targets(rows, classes, positives, input.device.type)
+            ours = losshead.multilabel_margin_loss
+            return trained([input], [targets], ours, lambda x, y: F.multilabel_margin_loss(widened(x), y))
+        case "cross-entropy", [rows, classes]:
+            input = problem.normal(rows, classes, scale=problem.spread)
+            return trained([input], [problem.classes(rows, classes)], losshead.cross_entropy, F.cross_entropy)
+        case "linear-cross-entropy", [rows, hidden, classes]:
+            layer = [
+                problem.normal(rows, hidden, scale=problem.spread),
+                problem.normal(classes, hidden, scale=hidden**-0.5),
+            ]
+            fused, labels = losshead.linear_cross_entropy, [problem.classes(rows, classes)]
+            return trained(layer, labels, fused, lambda x, w, y: F.cross_entropy(widened(F.linear(x, w)), y))
+        case "align", [_, _, classes, _]:
+            input, targets, frames, counts = problem.sequences(classes, classes)
+            input, theirs = input.transpose(0, 1), importlib.import_module("torchaudio.functional").forced_align
+            samples = [
+                (widened(input[at, None, : frames[at]]).contiguous(), targets[at, None, : max(1, counts[at])])
+                for at in range(len(input))
+            ]
+            return [
+                partial(losshead.forced_align, input, targets, frames, counts),
+                lambda: [theirs(*it) for it in samples],
+            ]
+        case "matmul", [m, n, k]:
+            input, weight, bias = problem.normal(m, k), problem.normal(n, k), problem.normal(n)
+            return [partial(losshead.matmul, input, weight.T, bias=bias), partial(F.linear, input, weight, bias)]
+        case _:
+            input = problem.normal(*problem.sizes)
+            return [partial(losshead.quantize, input, scaling="row"), partial(torch_quantize, input)]
+
+
+def measure(problem: Problem, command: str, device: str) -> dict[str, Any]:
+    with torch.device(device):
+        (ours, peer), (empty,) = steps(problem), trained([torch.zeros(1)], [], Nothing.apply)
+    times = race({"ours": ours, "peer": peer, "empty": empty}, device)
+    bench = [command, "bench", "--json", "--device", device, *problem.options()]
+    (row,) = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)["rows"]
+    lead = times["peer"] / times["ours"]
+    is_behind = lead < LEVEL and times["ours"] > times["empty"] + PARITY
+    return {
+        **asdict(problem),
+        **times,
+        "lead": lead,
+        "is_behind": is_behind,
+        "plan": row["time"],
+        "floor": row["floor"],
+        "name": " ".join(problem.options()),
+    }
+
+
+def line(row: dict[str, Any]) -> str:
+    return "{lead:6.2f}x  ours {ours:.0f}, peer {peer:.0f}; plan {plan:.1f}, floor {floor:.1f}  {name}".format(**row)
+
+
+def main() -> None:
+    operations = ["ctc", "margin", "cross-entropy", "linear-ctc", "linear-cross-entropy", "matmul", "quantize"]
+    operations += ["align"] * bool(importlib.util.find_spec("torchaudio"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", help="the losshead executable")
+    parser.add_argument("operations", nargs="*", default=operations, help=", ".join(operations))
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--count", type=int, default=30, help="problems for each operation")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", type=Path, help="write every figure here")
+    arguments = parser.parse_args()
+    rows = []
+    for operation in arguments.operations:
+        random.seed(f"{arguments.seed} {operation}")
+        torch.manual_seed(arguments.seed)
+        problems = [draw(operation, arguments.device) for _ in range(arguments.count)]
+        found = [measure(problem, arguments.command, arguments.device) for problem in problems]
+        mean, behind = statistics.geometric_mean(it["lead"] for it in found), sum(it["is_behind"] for it in found)
+        print(f"{operation}: geometric mean {mean:.2f}x, {behind} of {len(found)} behind; times in microseconds")
+        print(*map(line, sorted(found, key=lambda it: (not it["is_behind"], it["lead"]))[: max(3, behind)]), sep="\n")
+        print(
+            "furthest from the floor:",
+            line(max(found, key=lambda it: it["plan"] / it["floor"])),
+            "",
+            sep="\n",
+            flush=True,
+        )
+        rows += found
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
