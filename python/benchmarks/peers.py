@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch.nn.functional import ctc_loss, linear, multilabel_margin_loss
@@ -198,6 +199,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", help="the losshead executable")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--json", type=Path, help="write the figures here, for chart.py")
     arguments, options = parser.parse_known_args()
     ours = json.loads(
         subprocess.check_output([arguments.command, "bench", "--json", "--device", arguments.device, *options])
@@ -215,11 +217,13 @@ def main() -> None:
         peer = ["none", "-", "-"]
         if times:
             best = min(times, key=times.__getitem__)
-            lead = times[best] / row["time"]
+            row["peer"], lead = times[best], times[best] / row["time"]
             leads.setdefault(row["workload"].split()[0], []).append(lead)
             peer = [best, cell(times[best]), f"{lead:.2f}x"]
         costs = map(cell, [row["workspace_bytes"] / 2**20, memory, row["host"], host])
         print("|", " | ".join([row["workload"], cell(row["time"]), cell(row["floor"]), *peer, *costs]), "|", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({**ours, "torch": torch.__version__}, indent=1) + "\n")
     for operation, found in leads.items():
         print(f"\n{operation}: geometric mean {statistics.geometric_mean(found):.2f}x, least {min(found):.2f}x")
 

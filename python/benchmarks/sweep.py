@@ -9,6 +9,7 @@ Alignment needs torchaudio.
 import argparse
 import importlib.util
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -64,7 +65,7 @@ def draw_sizes(operation: str) -> tuple[list[int], int, int]:
     """With the elements of the largest tensor, and the steps."""
 
     def size(least: int, most: int) -> int:
-        return round(least * (most / least) ** random.random())
+        return round(least * math.pow(most / least, random.random()))
 
     frames, batch, rows, classes, hidden = size(8, 5000), size(1, 256), size(1, 50000), size(3, 150000), size(16, 4096)
     labels, positives = max(1, int(frames * random.uniform(0.02, 0.35))), size(1, classes // 2)

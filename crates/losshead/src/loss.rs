@@ -13,7 +13,8 @@ use crate::{
 use fearless_simd::Level;
 use std::fmt::Debug;
 
-/// The problem of a loss: [`crate::ctc::Problem`] or [`crate::multilabel_margin::Problem`].
+/// The problem of a loss: [`crate::ctc::Problem`], [`crate::cross_entropy::Problem`] or
+/// [`crate::multilabel_margin::Problem`].
 pub trait Loss: Copy + Debug + Send + Sync {
     /// The tensors that a run reads.
     type Batch<'a>;

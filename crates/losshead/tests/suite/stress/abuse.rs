@@ -44,8 +44,9 @@ impl Flaw {
             Self::Bytes => argument.dtype = DType::U8,
             Self::HugeStride => argument.strides[axis] = *how.get(&HUGE),
             Self::HugeSize => (argument.shape[axis], argument.strides[axis]) = (*how.get(&HUGE), 0),
-            // Targets may have any width.
+            // Nothing else gives the width of targets, or the classes of an alignment.
             Self::OtherSize if argument.is_integer() && axis == 1 => return false,
+            Self::OtherSize if call.operation == Operation::Align && axis == 2 => return false,
             Self::OtherSize => {
                 argument.shape[axis] = *how.get(&[0, argument.shape[axis] + 1]);
                 *argument = Argument::dense(argument.dtype, &argument.shape, |_| 1);
