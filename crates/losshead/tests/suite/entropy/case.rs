@@ -96,8 +96,8 @@ impl Case {
             let surprises = (0..classes)
                 .filter(|&class| share(class) != 0.0)
                 .map(|class| share(class) * (top - x[class] + log_sum));
-            losses.push(surprises.sum::<f64>() + z_weight * z * z);
-            let mass = (0..classes).map(share).sum::<f64>() + 2.0 * z_weight * z;
+            losses.push(careful_sum(surprises) + z_weight * z * z);
+            let mass = careful_sum((0..classes).map(share)) + 2.0 * z_weight * z;
             let upstream = self.upstream.as_ref().map_or(1.0, |upstream| upstream[row % upstream.len()]);
             gradient.extend(x.iter().enumerate().map(|(class, x)| {
                 let slope = softcap.map_or(1.0, |cap| 1.0 - (x / cap).powi(2));
@@ -192,4 +192,13 @@ pub fn assert_matches(rig: &Rig, case: &Case) -> Outputs {
         assert!(agree(found, expected, bound), "gradient {found} at {at}, expected {expected}: {case:?}");
     }
     found
+}
+
+/// A plain sum of hundreds of equal terms is further off than the bound for f64.
+fn careful_sum(terms: impl Iterator<Item = f64>) -> f64 {
+    let (sum, lost) = terms.fold((0.0f64, 0.0), |(sum, lost), term| {
+        let (large, small) = if sum.abs() > term.abs() { (sum, term) } else { (term, sum) };
+        (sum + term, lost + (large - (sum + term) + small))
+    });
+    if sum.is_finite() { sum + lost } else { sum }
 }
