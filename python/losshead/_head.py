@@ -11,8 +11,8 @@ from torch import Tensor
 
 from losshead import _preference
 from losshead._errors import require_tensors
-from losshead._loss import NO_DOUBLE_BACKWARD, Loss, is_in_backward, math_dtype, restore, save
-from losshead._operator import LIBRARY, Operator, are_plain, autocast_dtype, cast
+from losshead._loss import NO_DOUBLE_BACKWARD, Loss, is_in_backward, math_dtype, restore, save, scaled
+from losshead._operator import LIBRARY, Operator, autocast_dtype, cast
 
 
 def _spread(wants: list[bool], gradients: Any) -> list[Tensor | None]:
@@ -70,14 +70,7 @@ class _Fused(torch.autograd.Function):
             raise NotImplementedError(NO_DOUBLE_BACKWARD)
         if ctx.is_reduced:
             pairs = zip(_spread(ctx.wants, restore(ctx)), ctx.dtypes, strict=True)
-            gradients = [None if it is None else _scaled(it, upstream, dtype) for it, dtype in pairs]
+            gradients = [None if it is None else scaled(it, upstream, dtype) for it, dtype in pairs]
         else:
             gradients = _spread(ctx.wants, ctx.operator(upstream, ctx.limit, ctx.wants, *restore(ctx))[1:])
         return None, None, None, *gradients, *[None] * (ctx.count - 3)
-
-
-def _scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded once. On a GPU, `out` spares a tensor as large as the sums."""
-    if torch.compiler.is_compiling() or not are_plain((upstream,)):
-        return (gradient * upstream).to(dtype)
-    return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=dtype))

@@ -101,6 +101,15 @@ def restore(ctx: Any) -> list[Any]:
     return [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
 
 
+def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
+    """A gradient that forward saved, times the upstream one and rounded once. At its last use it is overwritten."""
+    if not (is_eager() and are_plain((upstream,))):
+        return (gradient * upstream).to(dtype)
+    if gradient.dtype is not dtype or torch._C._autograd._get_current_graph_task_keep_graph():
+        return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=dtype))
+    return gradient if upstream.is_cpu and upstream.item() == 1 else gradient.mul_(upstream)
+
+
 # The next two have no `setup_context`, with which torch inspects the signature at each call.
 class _Early(Function):
     """Forward computes the gradient too, and backward scales it."""
@@ -117,7 +126,7 @@ class _Early(Function):
         input, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _Backward.apply(lambda *it: it[0] * it[1], gradient, upstream, input), None, None
-        return gradient * upstream, None, None
+        return scaled(gradient, upstream, gradient.dtype), None, None
 
 
 class _Late(Function):

@@ -4,17 +4,13 @@ use libloading::{Library, library_filename};
 use losshead::cpu::{Threads, use_threads};
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
 
 type Body = unsafe extern "C" fn(i64, i64, *mut c_void);
 
 struct Torch {
     get_num_threads: unsafe extern "C" fn(*mut u32) -> i32,
     parallel_for: unsafe extern "C" fn(i64, i64, i64, Body, *mut c_void) -> i32,
-    /// With the process that made it.
-    pool: Mutex<Option<(u32, Arc<ThreadPool>)>>,
 }
 
 /// torch must have been imported.
@@ -24,7 +20,7 @@ pub fn load() -> PyResult<()> {
         let library = Box::leak(Box::new(Library::new(library_filename("torch_cpu"))?));
         let (get_num_threads, parallel_for) =
             (*library.get("torch_get_num_threads")?, *library.get("torch_parallel_for")?);
-        Ok(Torch { get_num_threads, parallel_for, pool: Mutex::default() })
+        Ok(Torch { get_num_threads, parallel_for })
     };
     let torch = find().map_err(|error: libloading::Error| {
         PyImportError::new_err(format!("losshead needs torch 2.11 or later: {error}"))
@@ -33,21 +29,7 @@ pub fn load() -> PyResult<()> {
     Ok(())
 }
 
-impl Torch {
-    fn pool(&self) -> Option<Arc<ThreadPool>> {
-        let (process, count) = (std::process::id(), self.count());
-        let mut slot = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        // After a fork the parent's threads do not exist, and cannot be told to stop.
-        std::mem::forget(slot.take_if(|(owner, _)| *owner != process));
-        if slot.as_ref().is_none_or(|(_, pool)| pool.current_num_threads() != count) {
-            *slot = Some((process, Arc::new(ThreadPoolBuilder::new().num_threads(count).build().ok()?)));
-        }
-        slot.as_ref().map(|(_, pool)| pool.clone())
-    }
-}
-
-// SAFETY: `in_rayon` calls its work once on either path.
-unsafe impl Threads for Torch {
+impl Threads for Torch {
     fn count(&self) -> usize {
         let mut count = 1;
         // SAFETY: the pointer is to a live integer.
@@ -62,9 +44,5 @@ unsafe impl Threads for Torch {
         }
         // SAFETY: `body` reads the pointer as what it is.
         unsafe { (self.parallel_for)(0, times as i64, 1, body, (&raw mut work).cast()) };
-    }
-
-    fn in_rayon(&self, work: &(dyn Fn() + Sync)) {
-        self.pool().map_or_else(work, |pool| pool.install(work));
     }
 }

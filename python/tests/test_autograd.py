@@ -154,3 +154,15 @@ def test_meta_tensors_get_shapes():
     with pytest.raises(losshead.InputError, match="`target`: got a meta tensor"):
         margin("meta").loss(torch.zeros(3, 9))
     assert loss.shape == (3,) and torch.autograd.grad(loss.sum(), batch.input)[0].shape == batch.input.shape
+
+
+@each_loss
+@pytest.mark.parametrize("factors", [(3, 1, 5), (1, 3, 1)])
+def test_only_the_last_backward_may_scale_the_saved_gradient_in_place(device, make, factors):
+    batch = make(device)
+    (expected,), loss = torch.autograd.grad(batch.loss(), batch.input), batch.loss()
+    found = [
+        torch.autograd.grad(loss * factor, batch.input, retain_graph=turn < 2)[0] for turn, factor in enumerate(factors)
+    ]
+    for gradient, factor in zip(found, factors, strict=True):
+        torch.testing.assert_close(gradient, expected * factor)

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Neighbouring samples share cache lines, so a worker takes this many bytes of them at once.
 const RUN_BYTES: usize = 1024;
+/// Of many samples it takes more, so that it asks only this often and its reads are prefetched.
+const MOST_RUNS: usize = 32;
 
 /// The head of a workspace. Each worker's own part follows it.
 #[derive(Clone, Debug)]
@@ -82,6 +84,7 @@ impl Samples {
     ) {
         let classes = problem.input_shape().as_ref().last().copied().unwrap_or(1);
         let neighbors = RUN_BYTES.div_ceil(classes * problem.dtype().size());
+        let neighbors = neighbors.max(run.part(problem.samples()).count / (MOST_RUNS * self.workers));
         let each = |part, turns: Range<usize>, book: &Book| {
             for turn in turns {
                 let sample = sample_of(turn);

@@ -1,5 +1,6 @@
 //! Shares work among threads. No result may depend on which thread does what.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -8,20 +9,15 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 const GRAIN: usize = 1 << 15;
 
 /// A framework's own threads. Between its operations they spin, and would slow a second pool.
-///
-/// # Safety
-///
-/// [`Self::in_rayon`] must call its work exactly once.
-pub unsafe trait Threads: Sync {
+pub trait Threads: Sync {
     /// How many may work at once.
     fn count(&self) -> usize;
     /// Calls `work` `times` times, side by side or in turn. A call may come here again.
     fn repeat(&self, times: usize, work: &(dyn Fn() + Sync));
-    /// Calls `work` once, in a rayon pool of [`Self::count`] threads. The GEMM crate knows no other kind.
-    fn in_rayon(&self, work: &(dyn Fn() + Sync));
 }
 
 static FRAMEWORK: OnceLock<&dyn Threads> = OnceLock::new();
+thread_local!(static IS_LENT: Cell<bool> = const { Cell::new(false) });
 
 /// Gives all later CPU work in the process to `threads`, in place of the current rayon pool. Only the first call counts.
 pub fn use_threads(threads: &'static dyn Threads) {
@@ -32,13 +28,33 @@ pub fn use_threads(threads: &'static dyn Threads) {
 pub fn threads_for(elements: usize) -> usize {
     match elements / GRAIN {
         0 | 1 => 1,
-        grains => grains.min(FRAMEWORK.get().map_or_else(rayon::current_num_threads, |threads| threads.count().max(1))),
+        grains => grains.min(framework().map_or_else(rayon::current_num_threads, |threads| threads.count().max(1))),
     }
 }
 
-/// Runs `work`, which asks rayon for threads itself.
-pub fn in_rayon(work: impl Fn() + Sync) {
-    FRAMEWORK.get().map_or_else(&work, |threads| threads.in_rayon(&work));
+/// None on a thread that [`in_rayon`] has borrowed.
+fn framework() -> Option<&'static dyn Threads> {
+    FRAMEWORK.get().copied().filter(|_| !IS_LENT.get())
+}
+
+/// Runs `work` where its jobs can have jobs of their own, which in a framework's loops run in turn, and where the GEMM
+/// crate finds threads. A framework's threads form a rayon pool for that long.
+pub fn in_rayon(is_needed: bool, work: impl Fn() + Sync) {
+    let Some(threads) = framework().filter(|_| is_needed) else { return work() };
+    let mut workers = Vec::new();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.count().max(1)).spawn_handler(|worker| {
+        workers.push(worker);
+        Ok(())
+    });
+    // SAFETY: only the pool's workers can call it, and they have all returned before this function does.
+    let work = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&work) };
+    // The pool is dropped here, so its workers stop once the work is done.
+    pool.build().expect("it starts no thread").spawn(work);
+    side_by_side(workers.into_iter(), |worker| {
+        IS_LENT.set(true);
+        worker.run();
+        IS_LENT.set(false);
+    });
 }
 
 /// Runs `work` on each job. This thread takes one.
@@ -46,7 +62,7 @@ pub fn side_by_side<Job: Send>(mut jobs: impl ExactSizeIterator<Item = Job> + Se
     if jobs.len() <= 1 {
         return jobs.for_each(work);
     }
-    if let Some(threads) = FRAMEWORK.get() {
+    if let Some(threads) = framework() {
         let (count, jobs) = (jobs.len(), Mutex::new(jobs));
         let next = || jobs.lock().unwrap_or_else(PoisonError::into_inner).next();
         let take_jobs = || std::iter::from_fn(next).for_each(&work);

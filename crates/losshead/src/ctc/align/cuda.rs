@@ -3,6 +3,7 @@
 use super::Problem;
 use super::kernels::{AlignKernel, CHUNK, FRESH, Job, MOST_UNITS, SHARED_BYTES, Source, VERDICT_UNITS};
 use super::plan::Run;
+use super::problem::FEW_CLASSES;
 use crate::Result;
 use crate::ctc::kernels::{CtcKernel, Scratch};
 use crate::ctc::lattice::{lattice_job, lattice_sizes, starts_launch, upload_bytes};
@@ -15,8 +16,6 @@ use crate::workspace::{Region, Regions};
 
 /// Up to this many bytes of states are kept after every chunk, which spares sweeping again.
 const EVERY_CHUNK_BYTES: usize = 128 << 20;
-/// With more classes, a table would take too much memory, and the path reads the input itself.
-const MOST_TABLED: usize = 256;
 const STATE_BYTES: usize = 2 * size_of::<f64>();
 
 /// The regions of [`Job`], and those that CTC's part of it needs.
@@ -42,7 +41,7 @@ impl Layout {
         let (batch, chunks, positions) = (problem.batch, problem.frames / CHUNK + 1, problem.positions());
         let (reach, checkpoint_rows, mut regions) =
             (positions.min(segment * CHUNK + 1), 2 + (chunks - 1) / segment, Regions::default());
-        let columns = if problem.classes <= MOST_TABLED { problem.classes + 1 } else { 0 };
+        let columns = if problem.classes <= FEW_CLASSES { problem.classes + 1 } else { 0 };
         Ok(Self {
             columns,
             chunks,
@@ -121,6 +120,7 @@ impl CudaPlan {
             has_wildcard: problem.options.wildcard.is_some().into(),
             wildcard: problem.options.wildcard.map_or(0, i64::from) as u64,
             skip_too_long: problem.options.skip_too_long.into(),
+            reads_every_class: problem.reads_every_class().into(),
             columns: layout.columns as u64,
             chunks: layout.chunks as u64,
             segment: layout.segment as u64,
@@ -166,7 +166,7 @@ mod tests {
             };
             Layout::new(&problem, problem.segment().div_ceil(CHUNK)).unwrap().size
         };
-        for (classes, mib) in [(32, 100), (MOST_TABLED, 400), (5000, 50)] {
+        for (classes, mib) in [(32, 100), (FEW_CLASSES, 400), (5000, 50)] {
             assert!(size(180_000, classes, 50_000) < (mib << 20).min(25 * size(18_000, classes, 5000)));
         }
     }

@@ -12,6 +12,9 @@ pub const MASKED: f64 = -1e9;
 /// The wildcard scores this much below a frame's best class, so that it takes no frame that a neighbour fits as well.
 pub const WILDCARD_PENALTY: f64 = 1.0 / 64.0;
 
+/// Up to this many, a whole frame is as quick to read as a target's part, and a GPU tables its emissions.
+pub const FEW_CLASSES: usize = 256;
+
 /// The choices that are not sizes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Options {
@@ -78,6 +81,11 @@ impl Problem {
     /// Labels, each with the blank before it, and the last blank.
     pub(super) fn positions(&self) -> usize {
         self.lattice().lattice_labels() + 1
+    }
+
+    /// Whether a frame's top is that of all its classes. Otherwise only the blank and the target's labels are read.
+    pub(super) fn reads_every_class(&self) -> bool {
+        self.classes <= FEW_CLASSES || self.options.input_kind == InputKind::Logits || self.options.wildcard.is_some()
     }
 
     /// Frames between checkpoints. A path crosses at most as many positions in them, so tracing it back takes

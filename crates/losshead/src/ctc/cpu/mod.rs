@@ -11,7 +11,7 @@ use super::labels::Target;
 use super::{Problem, Run};
 use crate::cpu::math::Real;
 use crate::cpu::samples::Samples;
-use crate::cpu::workers::threads_for;
+use crate::cpu::workers::{in_rayon, threads_for};
 use crate::loss::{CpuEngine, Engine, table_entry};
 use crate::tensor::Tensor;
 use crate::{DType, Result};
@@ -28,6 +28,8 @@ pub struct CpuPlan {
     samples: Samples,
     /// Without a gradient, and with one.
     layouts: [Layout; 2],
+    /// Whether several workers each have helpers for their rows.
+    is_nested: bool,
 }
 
 impl Engine for CpuPlan {
@@ -50,17 +52,18 @@ impl CpuEngine<Problem> for CpuPlan {
             row_threads = 1;
         }
         let layouts = [Layout::new(problem, row_threads, false)?, Layout::new(problem, row_threads, true)?];
-        Ok(Self { samples: samples.fitted(layouts[1].size, limit)?, layouts })
+        let samples = samples.fitted(layouts[1].size, limit)?;
+        Ok(Self { is_nested: samples.workers > 1 && row_threads > 1, samples, layouts })
     }
 
     unsafe fn run(&self, problem: &Problem, run: &Run, level: Level) -> Result {
         // SAFETY: the caller's duty is the same.
-        unsafe {
+        in_rayon(self.is_nested, || unsafe {
             match problem.dtype {
                 DType::F64 => dispatch!(level, simd => self.run_in::<_, f64>(simd, problem, run)),
                 _ => dispatch!(level, simd => self.run_in::<_, f32>(simd, problem, run)),
             }
-        }
+        });
         Ok(())
     }
 }

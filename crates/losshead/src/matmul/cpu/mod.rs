@@ -14,6 +14,7 @@ use crate::workspace::{Region, Regions};
 use crate::{DType, Result};
 use fearless_simd::{Level, dispatch};
 use gemm::Parallelism;
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -81,7 +82,7 @@ impl CpuPlan {
     pub unsafe fn run(&self, values: &Values) {
         let ([batch, m, n], [rows, columns]) = (self.product.shape, self.tile);
         let (down, across, amax) = (m.div_ceil(rows), n.div_ceil(columns), AtomicU32::new(0));
-        share(batch * down * across, self.workers, 1, |worker, tiles| {
+        let solve_tiles = |worker: usize, tiles: Range<usize>| {
             let scratch = values.addresses[Role::Workspace as usize] + worker * self.worker_bytes;
             for tile in tiles {
                 let (matrix, row, column) =
@@ -96,7 +97,8 @@ impl CpuPlan {
                     }
                 }
             }
-        });
+        };
+        in_rayon(self.helpers > 1, || share(batch * down * across, self.workers, 1, solve_tiles));
         if let Some(operand) = self.product.amax {
             // SAFETY: it was bound as one f32.
             unsafe { operand.tensor(values).element::<u32>(0).write(amax.into_inner()) };
@@ -173,10 +175,6 @@ impl CpuPlan {
                 F::of(kept), F::of(alpha), false, false, false, threads,
             );
         };
-        if self.helpers > 1 {
-            in_rayon(|| multiply(Parallelism::Rayon(self.helpers)))
-        } else {
-            multiply(Parallelism::None)
-        }
+        multiply(if self.helpers > 1 { Parallelism::Rayon(self.helpers) } else { Parallelism::None })
     }
 }

@@ -39,7 +39,7 @@ pub fn run(rig: &Rig, case: &Case, skip_too_long: bool) -> Result<Alignment> {
     let options = Options {
         input_kind: case.options.input_kind,
         blank: case.options.blank,
-        wildcard: Some(WILDCARD as i32),
+        wildcard: case.targets.concat().contains(&WILDCARD).then_some(WILDCARD as i32),
         skip_too_long,
     };
     let plan = Plan::new(Problem::of(&tensors, options)?, rig.stream.device(), rig.preference)?;

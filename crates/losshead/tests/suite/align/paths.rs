@@ -96,9 +96,9 @@ pub fn align_shows_masks_and_poison_in_the_scores(rig: &Rig) {
     let found = run(rig, &case, false).unwrap();
     assert_eq!(found.path.chunk_by(i64::eq).map(|run| run[0]).filter(|&label| label != 0).collect::<Vec<_>>(), [1, 2]);
     assert_eq!(found.scores.iter().filter(|&&score| score == f64::NEG_INFINITY).count(), 1);
-    for poison in [f64::NAN, f64::INFINITY] {
-        let mut case = Case::zeros(4, 3, &[&[1], &[1]]);
-        case.input[8] = poison;
+    for (poison, classes) in [(f64::NAN, 3), (f64::INFINITY, 3), (f64::NAN, 300), (f64::INFINITY, 300)] {
+        let mut case = Case::zeros(4, classes, &[&[1], &[1]]).with_kind(InputKind::Scores);
+        case.input[2 * classes + 1] = poison;
         let is_nan: Vec<_> = run(rig, &case, false).unwrap().scores.into_iter().map(f64::is_nan).collect();
         assert_eq!(is_nan, [false, true, false, false, false, false, false, false]);
     }

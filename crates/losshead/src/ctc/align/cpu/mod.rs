@@ -45,7 +45,9 @@ impl CpuPlan {
             (problem.frames + 1, problem.positions(), problem.segment(), size_of::<f64>());
         let mut part = Regions::default();
         let regions = [
-            part.add(&[(problem.classes * problem.dtype.math().size()).next_multiple_of(WIDEST_VECTOR)])?,
+            part.add(
+                &[(problem.classes.max(positions) * problem.dtype.math().size()).next_multiple_of(WIDEST_VECTOR)],
+            )?,
             part.add(&[positions, size_of::<u32>()])?,
             part.add(&[positions])?,
             part.add(&[positions, problem.dtype.math().size()])?,
@@ -126,7 +128,9 @@ unsafe fn solve<S: Simd, F: Real>(simd: S, problem: &Problem, run: &Run, target:
     }
     for (frame, summary) in summaries[..frames].iter_mut().enumerate() {
         // SAFETY: this is one of the sample's frames.
-        *summary = unsafe { summarize::<S, F::Native<S>>(simd, problem, Row::of(&run.input, frame, sample), row) };
+        *summary = unsafe {
+            summarize::<S, F::Native<S>>(simd, problem, Row::of(&run.input, frame, sample), &classes[..=last], row)
+        };
     }
 
     let (width, steps, segment) = (2 * (last + 2), frames + 1, problem.segment());
@@ -174,11 +178,24 @@ unsafe fn solve<S: Simd, F: Real>(simd: S, problem: &Problem, run: &Run, target:
 }
 
 #[inline(always)]
-unsafe fn summarize<S: Simd, V: Vector<S>>(simd: S, problem: &Problem, input: Row, row: &mut [V::Element]) -> Frame {
-    let row = &mut row[..problem.classes.next_multiple_of(V::LEN)];
+unsafe fn summarize<S: Simd, V: Vector<S>>(
+    simd: S,
+    problem: &Problem,
+    input: Row,
+    spelled: &[u32],
+    row: &mut [V::Element],
+) -> Frame {
+    let count = if problem.reads_every_class() { problem.classes } else { spelled.len() };
+    let row = &mut row[..count.next_multiple_of(V::LEN)];
     V::of(simd, f64::NEG_INFINITY).store(row, row.len() / V::LEN - 1);
-    // SAFETY: the input has that many classes.
-    unsafe { input.read(&mut row[..problem.classes]) };
+    // SAFETY: the input has those classes.
+    unsafe {
+        if problem.reads_every_class() {
+            input.read(&mut row[..count]);
+        } else {
+            input.gather(spelled.iter().map(|&class| class as usize), row);
+        }
+    }
     let (mut top, mut is_clean) = (maximum::<S, V>(simd, row), true);
     for x in &*row {
         is_clean &= x.widened() < f64::INFINITY;

@@ -23,11 +23,20 @@ pub fn emissions<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let input = Row {
         address: job.lattice.input.at(frame, sample.index),
         step: job.lattice.input.stride2,
-        length: select(is_real, classes, 0u32),
+        length: select(is_real && job.reads_every_class != 0, classes, 0u32),
     };
 
     let mut values = Array::<F>::new(comptime![variant.slots()]);
-    let (own_top, own_sum) = absorb_row::<F>(&member, &input, &mut values, variant);
+    let (row_top, row_sum) = absorb_row::<F>(&member, &input, &mut values, variant);
+    let (mut own_top, mut own_sum) = (row_top, row_sum);
+    if is_real && job.reads_every_class == 0 {
+        for position in range_stepped(member.unit, sample.labels + 1, member.units) {
+            let x =
+                read::<F>(input.address + job.class(&sample, position) as u64 * input.step, comptime![variant.dtype]);
+            own_top = own_top.max(x);
+            own_sum = select(is_poison::<F>(x), constant::<F>(f64::NAN), own_sum);
+        }
+    }
     let (top, sum) = pool::<F>(own_top, own_sum, member.units);
     if frame / CHUNK as u32 > sample.frames / CHUNK as u32 {
         terminate!();

@@ -34,6 +34,7 @@ pub struct Job {
     pub has_wildcard: u64,
     pub wildcard: u64,
     pub skip_too_long: u64,
+    pub reads_every_class: u64,
     /// In the table: the classes and the wildcard, or none.
     pub columns: u64,
     /// Chunks that hold every frame and one more.
