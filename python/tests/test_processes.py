@@ -100,7 +100,7 @@ def test_forked_workers_give_the_parents_bits():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_gets_its_own_threads_for_products():
+def test_a_forked_child_does_not_wait_for_its_parents_threads():
     code = """
 import os, torch, losshead
 torch.set_num_threads(2)
