@@ -108,7 +108,7 @@ impl Vocabulary {
                     return &text[..at];
                 }
             }
-            last_sounded = Some(letter).filter(|_| is_sounded).or(last_sounded);
+            last_sounded = is_sounded.then_some(letter).or(last_sounded);
         }
         text
     }

@@ -21,6 +21,7 @@ pub struct Move {
     pub from: Tensor,
     pub to: Tensor,
     /// Rows that it drops get the filler. Only a GPU has one.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a graph needs it"))]
     pub mask: Option<Keep>,
     /// The address of an f32 that each element is multiplied by, or zero.
     pub factor_at: usize,

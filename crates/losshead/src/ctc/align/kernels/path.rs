@@ -51,8 +51,8 @@ impl Goal {
 impl Job {
     /// Where the first sweep has the states after `done` chunks.
     fn swept_at(&self, sample: &Sample, done: u32) -> u64 {
-        let segment = self.segment as u32;
-        let row = select(done % segment == 0, 1 + done / segment, done % 2);
+        let (segments, within) = (done / self.segment as u32, done % self.segment as u32);
+        let row = select(within == 0, 1 + segments, done % 2);
         self.checkpoints
             + (sample.index as u64 * self.checkpoint_rows + row as u64) * (self.lattice.sizes.lattice_labels + 1) * 16
     }
