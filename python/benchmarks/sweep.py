@@ -3,6 +3,7 @@
     python python/benchmarks/sweep.py target/release/losshead --device cuda
 
 Each runs through PyTorch beside its peer, as in eager.py, and through a plan beside its floor, as in `losshead bench`.
+With --candle it runs through that too, on dense input with full lengths. Both adapters use the easy calls.
 Alignment needs torchaudio.
 """
 
@@ -154,12 +155,15 @@ def steps(problem: Problem) -> list[Step]:
             return [partial(losshead.quantize, input, scaling="row"), partial(torch_quantize, input)]
 
 
-def measure(problem: Problem, command: str, device: str) -> dict[str, Any]:
+def measure(problem: Problem, command: str, candle: str | None, device: str) -> dict[str, Any]:
     with torch.device(device):
         (ours, peer), (empty,) = steps(problem), trained([torch.zeros(1)], [], Nothing.apply)
     times = race({"ours": ours, "peer": peer, "empty": empty}, device)
     bench = [command, "bench", "--json", "--device", device, *problem.options()]
     (row,) = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)["rows"]
+    if candle and problem.operation != "align":
+        options = [device, problem.operation, ",".join(map(str, problem.sizes)), problem.dtype]
+        times["candle"] = float(subprocess.check_output([candle, *options]))
     lead = times["peer"] / times["ours"]
     is_behind = lead < LEVEL and times["ours"] > times["empty"] + PARITY
     return {
@@ -174,7 +178,19 @@ def measure(problem: Problem, command: str, device: str) -> dict[str, Any]:
 
 
 def line(row: dict[str, Any]) -> str:
-    return "{lead:6.2f}x  ours {ours:.0f}, peer {peer:.0f}; plan {plan:.1f}, floor {floor:.1f}  {name}".format(**row)
+    times = (f"{name} {row[name]:.1f}" for name in ("ours", "peer", "candle", "plan", "floor") if name in row)
+    return f"{row['lead']:6.2f}x  {', '.join(times)}  {row['name']}"
+
+
+def report(operation: str, rows: list[dict[str, Any]]) -> None:
+    mean, behind = statistics.geometric_mean(it["lead"] for it in rows), sum(it["is_behind"] for it in rows)
+    print(f"\n{operation}: geometric mean {mean:.2f}x, {behind} of {len(rows)} behind; times in microseconds")
+    print(*map(line, sorted(rows, key=lambda it: (not it["is_behind"], it["lead"]))[: max(3, behind)]), sep="\n")
+    if "candle" in rows[0]:
+        leads = [it["peer"] / it["candle"] for it in rows]
+        print(f"through candle: geometric mean {statistics.geometric_mean(leads):.2f}x, and at worst")
+        print(line(rows[leads.index(min(leads))]))
+    print("furthest from the floor:", line(max(rows, key=lambda it: it["plan"] / it["floor"])), sep="\n", flush=True)
 
 
 def main() -> None:
@@ -184,6 +200,7 @@ def main() -> None:
     parser.add_argument("command", help="the losshead executable")
     parser.add_argument("operations", nargs="*", default=operations, help=", ".join(operations))
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--candle", help="the executable of losshead-candle's example `time`")
     parser.add_argument("--count", type=int, default=30, help="problems for each operation")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", type=Path, help="write every figure here")
@@ -193,17 +210,8 @@ def main() -> None:
         random.seed(f"{arguments.seed} {operation}")
         torch.manual_seed(arguments.seed)
         problems = [draw(operation, arguments.device) for _ in range(arguments.count)]
-        found = [measure(problem, arguments.command, arguments.device) for problem in problems]
-        mean, behind = statistics.geometric_mean(it["lead"] for it in found), sum(it["is_behind"] for it in found)
-        print(f"{operation}: geometric mean {mean:.2f}x, {behind} of {len(found)} behind; times in microseconds")
-        print(*map(line, sorted(found, key=lambda it: (not it["is_behind"], it["lead"]))[: max(3, behind)]), sep="\n")
-        print(
-            "furthest from the floor:",
-            line(max(found, key=lambda it: it["plan"] / it["floor"])),
-            "",
-            sep="\n",
-            flush=True,
-        )
+        found = [measure(problem, arguments.command, arguments.candle, arguments.device) for problem in problems]
+        report(operation, found)
         rows += found
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=1))
