@@ -96,6 +96,17 @@ fn alone(request: head::Request) -> Request {
     Request { loss: request.loss, gradient: request.input_gradient, upstream: request.upstream }
 }
 
+/// candle broadcasts slowly on the CPU, where the factor costs nothing to read.
+fn times(gradient: &Tensor, factor: &Tensor) -> Result<Tensor> {
+    if !factor.device().is_cpu() || factor.track_op() {
+        return gradient.broadcast_mul(factor);
+    }
+    match factor.to_dtype(DType::F64)?.to_scalar()? {
+        1.0 => Ok(gradient.clone()),
+        factor => gradient.affine(factor, 0.0),
+    }
+}
+
 pub fn math_of(input: &Tensor) -> DType {
     if input.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
@@ -138,7 +149,7 @@ impl Criterion {
         let parameters = [linear.map(|it| it.weight), linear.and_then(|it| it.bias)];
         attach(loss, input, parameters, move |sources @ [input, weight, bias], upstream| {
             let gradients = if is_early {
-                let scaled = |it: &Tensor| it.broadcast_mul(upstream)?.to_dtype(input.dtype());
+                let scaled = |it: &Tensor| times(it, upstream)?.to_dtype(input.dtype());
                 early.each_ref().map(|it| it.as_ref().map(scaled))
             } else {
                 let linear =

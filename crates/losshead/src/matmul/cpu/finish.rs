@@ -7,9 +7,12 @@ use crate::matmul::product::{Product, Values};
 use crate::tensor::Tensor;
 use fearless_simd::prelude::*;
 use std::ops::Range;
+use std::slice;
 
 /// Elements that are worked on at a time: whole vectors, on the stack.
 const RUN: usize = 512;
+/// With this few columns, runs go down them: setting one up costs more than a row's elements do.
+const NARROW: usize = 16;
 
 /// Whether sums of D's own type are not D yet.
 pub fn has_work(tile: &Product, values: &Values) -> bool {
@@ -38,10 +41,28 @@ pub unsafe fn rows<S: Simd, F: Real>(
         .map(|(addend, weight)| Some((addend.filter(|_| weight != 0.0)?.tensor(values), F::of(weight))));
     let (d, n) = (tile.d.tensor(values), tile.shape[2]);
 
-    for row in rows {
-        for first in (0..n).step_by(RUN) {
-            let (length, at) =
-                (RUN.min(n - first), |tensor: Tensor| Row::of(&tensor.starting_at([0, 0, first]), 0, row));
+    // A plain linear layer needs no buffer.
+    if let ([None, Some((bias, _))], [None, None], None, Activation::Identity) =
+        (addends, scales, tile.amax, tile.activation)
+        && (sums.address, alpha, bias.dtype, bias.strides[2], d.strides[2]) == (d.address, 1.0, d.dtype, 1, 1)
+    {
+        for row in rows {
+            let [d, bias] = [d, bias].map(|it| it.starting_at([0, row, 0]).element::<F>(0));
+            // SAFETY: sums that are in D have its type, which is the bias's, and both rows are dense.
+            let (d, bias) = unsafe { (slice::from_raw_parts_mut(d, n), slice::from_raw_parts(bias, n)) };
+            d.iter_mut().zip(bias).for_each(|(sum, &bias)| *sum += bias);
+        }
+        return amax;
+    }
+    let goes_down = n <= NARROW && rows.len() > n;
+    let (lines, along) = if goes_down { (0..n, rows) } else { (rows, 0..n) };
+    for line in lines {
+        for first in along.clone().step_by(RUN) {
+            let length = RUN.min(along.end - first);
+            let at = |tensor: Tensor| {
+                let tensor = if goes_down { tensor.swapping(1, 2) } else { tensor };
+                Row::of(&tensor.starting_at([0, 0, first]), 0, line)
+            };
             let (run, other) = (&mut buffer[..length], &mut other[..length]);
             // SAFETY: all these have the tile's shape, with zero strides where they repeat.
             unsafe {

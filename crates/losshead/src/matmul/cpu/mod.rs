@@ -141,7 +141,7 @@ impl CpuPlan {
         }
 
         if self.sums.is_some() || finish::has_work(tile, &values) {
-            share(m, self.helpers.min(threads_for(m * n)), 16, |_, rows| {
+            share(m, self.helpers.min(threads_for(m * n)), (m / (8 * self.helpers)).max(16), |_, rows| {
                 let greatest = dispatch!(self.level, simd => {
                     // SAFETY: each row of the tile goes to one thread.
                     unsafe { finish::rows::<_, F>(simd, tile, rows, sums, &values) }
