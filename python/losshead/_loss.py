@@ -105,7 +105,8 @@ def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient that forward saved, times the upstream one and rounded once. At its last use it is overwritten."""
     if not (is_eager() and are_plain((upstream,))):
         return (gradient * upstream).to(dtype)
-    if gradient.dtype is not dtype or torch._C._autograd._get_current_graph_task_keep_graph():
+    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+    if gradient.dtype is not dtype or is_kept or (upstream.is_cuda and torch.cuda.is_current_stream_capturing()):
         return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=dtype))
     return gradient if upstream.is_cpu and upstream.item() == 1 else gradient.mul_(upstream)
 

@@ -5,15 +5,14 @@ use losshead::cpu::{Threads, use_threads};
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 type Body = unsafe extern "C" fn(i64, i64, *mut c_void);
 
 struct Torch {
     get_num_threads: unsafe extern "C" fn(*mut u32) -> i32,
     parallel_for: unsafe extern "C" fn(i64, i64, i64, Body, *mut c_void) -> i32,
-    /// The process in which we started them. A fork of it lacks them, and OpenMP would wait there for ever.
-    owner: OnceLock<u32>,
+    /// A fork of this process may lack threads that OpenMP has started, and would wait for them for ever.
+    owner: u32,
 }
 
 /// torch must have been imported.
@@ -23,7 +22,7 @@ pub fn load() -> PyResult<()> {
         let library = Box::leak(Box::new(Library::new(library_filename("torch_cpu"))?));
         let (get_num_threads, parallel_for) =
             (*library.get("torch_get_num_threads")?, *library.get("torch_parallel_for")?);
-        Ok(Torch { get_num_threads, parallel_for, owner: OnceLock::new() })
+        Ok(Torch { get_num_threads, parallel_for, owner: std::process::id() })
     };
     let torch = find().map_err(|error: libloading::Error| {
         PyImportError::new_err(format!("losshead needs torch 2.11 or later: {error}"))
@@ -34,7 +33,7 @@ pub fn load() -> PyResult<()> {
 
 impl Threads for Torch {
     fn count(&self) -> usize {
-        if self.owner.get().is_some_and(|&owner| owner != std::process::id()) {
+        if self.owner != std::process::id() {
             return 1;
         }
         let mut count = 1;
@@ -48,7 +47,6 @@ impl Threads for Torch {
             // SAFETY: it points at the argument, which outlives the loop.
             (begin..end).for_each(|_| unsafe { work.cast::<&(dyn Fn() + Sync)>().read() }());
         }
-        self.owner.get_or_init(std::process::id);
         // SAFETY: `body` reads the pointer as what it is.
         unsafe { (self.parallel_for)(0, times as i64, 1, body, (&raw mut work).cast()) };
     }

@@ -105,7 +105,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 import os, torch, losshead
 torch.set_num_threads(2)
 square = torch.tensor([[1.0] * 200] * 200)
-losshead.matmul(square, square)
+torch.ones(1 << 20).exp()
 if os.fork() == 0:
     print(losshead.matmul(square, square)[0, 0].item(), flush=True)
     os._exit(0)

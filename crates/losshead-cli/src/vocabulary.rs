@@ -9,8 +9,8 @@ use unicode_properties::{GeneralCategory, GeneralCategoryGroup, UnicodeGeneralCa
 
 /// Punctuation that is read aloud, and so cannot be left out.
 const SPOKEN: &str = "%&@#§‰";
-const PAUSES: [&str; 5] = ["..", ",", ";", "!", "?"];
-const APOSTROPHES: [char; 5] = ['’', '‘', 'ʼ', '`', '´'];
+const PAUSES: [&str; 7] = ["..", ",", ";", ":", "!", "?", ")"];
+const APOSTROPHES: [char; 6] = ['\'', '’', '‘', 'ʼ', '`', '´'];
 
 pub struct Vocabulary {
     /// Without the blank and the delimiter.
@@ -82,8 +82,11 @@ impl Vocabulary {
         while offset < transcript.len() {
             let piece = self.first_piece(&transcript[offset..]);
             let spoken = piece.trim_end_matches(|letter| self.separates(letter));
-            let is_delimited =
-                spoken != piece || spoken.trim_end_matches(APOSTROPHES).ends_with(|it: char| it.is_ascii_punctuation());
+            let is_delimited = spoken != piece
+                || !spoken
+                    .chars()
+                    .chain(transcript[offset + piece.len()..].chars().find(|it| it.is_alphanumeric()))
+                    .any(stands_alone);
             match (self.spell_word(spoken), words.last_mut()) {
                 (Some(letters), Some(last)) if letters.is_empty() => last.is_delimited |= is_delimited,
                 (Some(letters), None) if letters.is_empty() => {}
@@ -103,8 +106,10 @@ impl Vocabulary {
             }
             let is_sounded = letter.is_alphanumeric() && !is_combining_mark(letter);
             if let Some(last) = last_sounded.filter(|_| is_sounded || opens(letter)) {
-                let follows_pause = letter.is_alphabetic() && PAUSES.iter().any(|pause| text[..at].ends_with(pause));
-                if follows_pause || stands_alone(last) || stands_alone(letter) {
+                let before = text[..at].trim_end_matches(['"', '”']);
+                let follows_pause = letter.is_alphabetic() && PAUSES.iter().any(|pause| before.ends_with(pause));
+                let starts_sentence = before.ends_with('.') && char::is_lowercase(last) && letter.is_uppercase();
+                if follows_pause || starts_sentence || letter == '(' || stands_alone(last) || stands_alone(letter) {
                     return &text[..at];
                 }
             }
@@ -155,14 +160,20 @@ impl Vocabulary {
     }
 
     fn spell_word(&self, word: &str) -> Option<Vec<u32>> {
-        let word: String = word.replace(APOSTROPHES, "'").nfc().collect();
+        let apostrophe = APOSTROPHES.into_iter().find(|it| self.letters.contains_key(it)).unwrap_or('\'');
+        let unified = |letter| {
+            if APOSTROPHES.contains(&letter) && !self.letters.contains_key(&letter) { apostrophe } else { letter }
+        };
+        let word: String = word.chars().map(unified).nfc().collect();
         let word = self.uncomposed.iter().fold(word, |word, (letter, parts)| word.replace(parts, &letter.to_string()));
         let word: Vec<_> = word.chars().collect();
         let is_sounded = |letter: &char| letter.is_alphanumeric();
         let inside = word.iter().position(is_sounded).unwrap_or(0)..word.iter().rposition(is_sounded).unwrap_or(0);
         let mut labels = Vec::new();
         // An apostrophe outside a word is a quotation mark.
-        for (_, &letter) in word.iter().enumerate().filter(|&(at, &letter)| letter != '\'' || inside.contains(&at)) {
+        for (_, &letter) in
+            word.iter().enumerate().filter(|&(at, &letter)| !"'’‘".contains(letter) || inside.contains(&at))
+        {
             // The letter itself, or else its parts: a base with accents, or those of a ligature.
             if !self.push(letter, &mut labels)
                 && !std::iter::once(letter).nfkd().all(|part| self.push(part, &mut labels) || is_silent(part))
@@ -224,6 +235,8 @@ mod tests {
         let typed = "\r\n  “It’s a ‘ﬁne’ caf\u{e9},”\r\n\r\n she\u{a0}said — well-known… (cafe\u{301}!)\u{200b}\n";
         assert_eq!(respelled(ENGLISH, typed).unwrap(), "IT'S|A|FINE|CAFE|SHE|SAID|WELL|KNOWN|CAFE");
         assert_eq!(respelled(ENGLISH, "so...then,it‘s U.S.").unwrap(), "SO|THEN|IT'S|US");
+        assert_eq!(respelled(ENGLISH, "“Go,”he said(low)then left.So:no").unwrap(), "GO|HE|SAID|LOW|THEN|LEFT|SO|NO");
+        assert_eq!(respelled("|its’", "‘it's it’s’").unwrap(), "it’s|it’s");
     }
 
     #[test]

@@ -58,9 +58,9 @@ fn subtitles(words: &[Timed], transcript: &str) -> String {
     let (mut cues, mut first) = (Vec::new(), 0);
     for end in 1..=words.len() {
         let (last, so_far) = (&words[end - 1], text(first, end));
-        let ends_sentence = !TITLES.contains(&last.word.text)
+        let ends_sentence = !TITLES.contains(&last.word.text.trim_start_matches(|it: char| !it.is_alphanumeric()))
             && so_far
-                .trim_end_matches(['"', '\'', '”', '’', ')', '»', '」', ' '])
+                .trim_end_matches(|it| "\"'”’“‘)]）»«」』 ".contains(it))
                 .ends_with(['.', '!', '?', '…', '。', '！', '？']);
         let is_over = words.get(end).is_none_or(|next| {
             next.start - last.end >= PAUSE
@@ -120,6 +120,7 @@ mod tests {
             ["- Hi, Mr. Li.", "- Bye.", "« Oui ! »", "wait", "so"]
         );
         assert_eq!(cues(&"word ".repeat(9)), [["word"; 8].join(" "), "word".into()]);
+        assert_eq!(cues("(Dr. No) „Geh.“ so"), ["(Dr. No) „Geh.“", "so"]);
         assert_eq!(cues("AT&T -- &lt;"), ["AT&T -- &\u{2060}lt;"]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -40,21 +41,31 @@ fn framework() -> Option<&'static dyn Threads> {
 /// Runs `work` where its jobs can have jobs of their own, which in a framework's loops run in turn, and where the GEMM
 /// crate finds threads. A framework's threads form a rayon pool for that long.
 pub fn in_rayon(is_needed: bool, work: impl Fn() + Sync) {
-    let Some(threads) = framework().filter(|_| is_needed) else { return work() };
+    let is_rayons = || rayon::current_thread_index().is_some();
+    let Some(threads) = framework().filter(|_| is_needed && !is_rayons()) else { return work() };
     let mut workers = Vec::new();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.count().max(1)).spawn_handler(|worker| {
         workers.push(worker);
         Ok(())
     });
-    // SAFETY: only the pool's workers can call it, and they have all returned before this function does.
-    let work = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&work) };
+    let outcome = Mutex::new(None);
+    let caught = || drop(outcome.lock().map(|mut it| *it = Some(catch_unwind(AssertUnwindSafe(&work)))));
+    // SAFETY: only the pool's workers can call it, and all that ran have returned before this function does.
+    let caught = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(&caught) };
     // The pool is dropped here, so its workers stop once the work is done.
-    pool.build().expect("it starts no thread").spawn(work);
+    pool.build().expect("it starts no thread").spawn(caught);
     side_by_side(workers.into_iter(), |worker| {
-        IS_LENT.set(true);
-        worker.run();
-        IS_LENT.set(false);
+        // A thread cannot serve two pools.
+        if !is_rayons() {
+            IS_LENT.set(true);
+            worker.run();
+            IS_LENT.set(false);
+        }
     });
+    match outcome.into_inner().ok().flatten() {
+        Some(result) => result.unwrap_or_else(|panic| resume_unwind(panic)),
+        None => work(),
+    }
 }
 
 /// Runs `work` on each job. This thread takes one.
