@@ -167,7 +167,7 @@ mod tests {
             Layout::new(&problem, problem.segment().div_ceil(CHUNK)).unwrap().size
         };
         for (classes, mib) in [(32, 100), (FEW_CLASSES, 400), (5000, 50)] {
-            assert!(size(180_000, classes, 50_000) < (mib << 20).min(25 * size(18_000, classes, 5000)));
+            assert!(size(180_000, classes, 50_000) < (mib << 20).min(20 * size(18_000, classes, 5000)));
         }
     }
 
