@@ -2,7 +2,6 @@
 
 use super::timing::{self, microseconds};
 use super::{Arguments, Benchmark, Row, ctc};
-use crate::elements::Elements;
 use crate::processor::Processor;
 use anyhow::Result;
 use losshead::align::{Options, Plan, Problem};
@@ -53,19 +52,13 @@ impl Benchmark for Shape {
         };
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let (plan, elements) = (plan?, frames * batch * classes);
-        let integers = self
-            .0
-            .integers(arguments)
-            .0
-            .iter()
-            .map(|it| processor.upload(&Elements::new(it)))
-            .collect::<Result<Vec<_>>>()?;
+        let [targets, input_lengths, target_lengths] = ctc::upload(&self.0.integers(arguments).0, processor)?;
         let input = processor.normal(dtype, elements, arguments.spread, 1, &mut SmallRng::seed_from_u64(1))?.remove(0);
         let tensors = Batch {
             input: input.view().shaped([frames, batch, classes]),
-            targets: integers[0].view().shaped([batch, labels]),
-            input_lengths: integers[1].view(),
-            target_lengths: integers[2].view(),
+            targets: targets.view().shaped([batch, labels]),
+            input_lengths: input_lengths.view(),
+            target_lengths: target_lengths.view(),
         };
         let (mut path, mut scores) =
             (processor.zeros(DType::I64, batch * frames)?, processor.zeros(dtype.math(), batch * frames)?);

@@ -4,7 +4,7 @@ use super::loss::Workload;
 use super::timing::{microseconds, per_round};
 use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
-use crate::processor::Processor;
+use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
 use losshead::ctc::{Batch, Options, Plan, Problem, Targets};
 use losshead::{Backend, DType, Device, Precision, Preference, Reduction, View};
@@ -66,6 +66,12 @@ impl Shape {
     }
 }
 
+/// What [`Shape::integers`] gives, on the processor.
+pub fn upload(integers: &[Vec<i64>; 3], processor: &Processor) -> Result<[Buffer; 3]> {
+    let [targets, input_lengths, target_lengths] = integers.each_ref().map(|it| processor.upload(&Elements::new(it)));
+    Ok([targets?, input_lengths?, target_lengths?])
+}
+
 /// cuDNN's wall time on one time-major buffer, if it is there and takes the problem. With a sum for
 /// the reduction, our kernels after it find only padding to clear.
 fn cudnn_time(
@@ -111,9 +117,7 @@ impl Benchmark for Shape {
         let plan = plan?;
 
         let (integers, read) = self.integers(arguments);
-        let [targets, input_lengths, target_lengths] =
-            integers.each_ref().map(|it| processor.upload(&Elements::new(it)));
-        let (targets, input_lengths, target_lengths) = (targets?, input_lengths?, target_lengths?);
+        let [targets, input_lengths, target_lengths] = upload(&integers, processor)?;
 
         let workload = Workload {
             name: self.to_string(),

@@ -2,7 +2,6 @@
 
 use super::timing::{self, microseconds};
 use super::{Arguments, Benchmark, Row, ctc, entropy, matmul, parse_sizes};
-use crate::elements::Elements;
 use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
 use losshead::head::{HeadLoss, Layer, Plan, Problem, Request};
@@ -159,7 +158,7 @@ impl Benchmark for CtcShape {
         let Self([frames, batch, hidden, classes, labels]) = *self;
         let head = Head::new(self.to_string(), [frames, batch, hidden], classes, arguments, processor)?;
         let (integers, kept) = ctc::Shape([frames, batch, classes, labels]).integers(arguments);
-        let buffers = integers.iter().map(|it| processor.upload(&Elements::new(it))).collect::<Result<Vec<_>>>()?;
+        let buffers = ctc::upload(&integers, processor)?;
         let (targets, input_lengths, target_lengths) =
             (buffers[0].view().shaped([batch, labels]), buffers[1].view(), buffers[2].view());
         let batch = losshead::ctc::Batch { input: head.input(), targets, input_lengths, target_lengths };

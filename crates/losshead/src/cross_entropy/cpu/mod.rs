@@ -6,12 +6,13 @@ mod tile;
 
 use super::{Problem, Run};
 use crate::cpu::math::{Real, WIDEST_VECTOR};
-use crate::cpu::samples::Samples;
+use crate::cpu::samples::{Book, Samples};
 use crate::cpu::workers::threads_for;
 use crate::loss::{CpuEngine, Definition, Engine, table_entry};
 use crate::workspace::{Region, Regions};
 use crate::{DType, Error, Fault, Reduction, Result};
 use fearless_simd::{Level, Simd, dispatch};
+use std::ops::Range;
 use terms::weight_of;
 use tile::TILE;
 
@@ -120,36 +121,25 @@ impl CpuPlan {
                 },
             )
         };
+        let solve_tiles = |part, mut samples: Range<usize>, book: &Book| {
+            while !samples.is_empty() {
+                let (outer, first) = (samples.start / inner, samples.start % inner);
+                let rows = first..inner.min(first + samples.len());
+                samples.start += rows.len();
+                simd.vectorize(
+                    // SAFETY: as for a row, and at most a tile's samples come at once.
+                    #[inline(always)]
+                    || unsafe {
+                        let buffers = self.buffers.map(|it| it.slice(part));
+                        tile::solve::<S, F::Native<S>>(simd, problem, run, (outer, rows), book, buffers)
+                    },
+                );
+            }
+        };
         // SAFETY: the run is bound, with the workspace for these parts.
         unsafe {
             if tile::suits(problem, run) {
-                self.samples.solve_runs::<_, F>(
-                    problem,
-                    run,
-                    self.part_bytes,
-                    TILE,
-                    |_| divisor,
-                    |part, mut samples, book| {
-                        while !samples.is_empty() {
-                            let (outer, first) = (samples.start / inner, samples.start % inner);
-                            let rows = first..inner.min(first + samples.len());
-                            samples.start += rows.len();
-                            simd.vectorize(
-                                #[inline(always)]
-                                || {
-                                    tile::solve::<S, F::Native<S>>(
-                                        simd,
-                                        problem,
-                                        run,
-                                        (outer, rows),
-                                        book,
-                                        self.buffers.map(|it| it.slice(part)),
-                                    )
-                                },
-                            );
-                        }
-                    },
-                );
+                self.samples.solve_runs::<_, F>(problem, run, self.part_bytes, TILE, |_| divisor, solve_tiles);
             } else {
                 self.samples.solve::<_, F>(problem, run, self.part_bytes, sample_of, |_| divisor, solve);
             }

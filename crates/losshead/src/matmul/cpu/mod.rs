@@ -163,9 +163,10 @@ impl CpuPlan {
         let [[_, a_row, a_term], [_, w_row, w_term], [_, row, column]] =
             tensors.map(|it| it.strides.map(|it| it as isize));
         let any = |stride, size| if size == 1 { 1 } else { stride };
+        let threads = if self.helpers > 1 { Parallelism::Rayon(self.helpers) } else { Parallelism::None };
         // SAFETY: the caller vouches for the tensors.
         #[rustfmt::skip]
-        let multiply = |threads| unsafe {
+        unsafe {
             let [a, w, sums] = tensors.map(|tensor| with_exposed_provenance_mut::<F>(tensor.address));
             gemm::gemm(
                 m, n, k,
@@ -175,6 +176,5 @@ impl CpuPlan {
                 F::of(kept), F::of(alpha), false, false, false, threads,
             );
         };
-        multiply(if self.helpers > 1 { Parallelism::Rayon(self.helpers) } else { Parallelism::None })
     }
 }
