@@ -84,6 +84,23 @@ def after_log_softmax(loss: Callable[..., torch.Tensor]) -> Callable[..., torch.
     return lambda logits, *labels: loss(logits.log_softmax(2), *labels)
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """torch's CTC and margin losses lack 16-bit types, and its cross-entropy gives no f32 loss from them."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def torch_ctc(logits: torch.Tensor, *labels: Any) -> torch.Tensor:
+    return F.ctc_loss(logits.log_softmax(2, torch.promote_types(logits.dtype, torch.float32)), *labels)
+
+
+def unfused_ctc(input: torch.Tensor, weight: torch.Tensor, *labels: Any) -> torch.Tensor:
+    return torch_ctc(F.linear(input, weight), *labels)
+
+
+def unfused_entropy(input: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    return F.cross_entropy(widened(F.linear(input, weight)), target)
+
+
 class Nothing(torch.autograd.Function):
     """The least that a loss in Python can cost."""
 
@@ -184,25 +201,19 @@ def new_layer(rows: tuple[int, ...], hidden: int, classes: int, device: str) -> 
 
 
 def linear_ctc(device: str) -> Rows:
-    def unfused(input: torch.Tensor, weight: torch.Tensor, *labels: Any) -> torch.Tensor:
-        return F.ctc_loss(F.linear(input, weight).log_softmax(2, torch.float32), *labels)
-
     for shape in LINEAR_CTC if device == "cuda" else LINEAR_CTC[:2]:
         frames, batch, hidden, classes, width = shape
         step = partial(head_step, new_layer((frames, batch), hidden, classes, device))
         labels = torch.randint(1, classes, (batch, width), device=device), [frames] * batch, [width] * batch
-        yield shape, {"ours": step(losshead.linear_ctc_loss, *labels)}, {"PyTorch": step(unfused, *labels)}
+        yield shape, {"ours": step(losshead.linear_ctc_loss, *labels)}, {"PyTorch": step(unfused_ctc, *labels)}
 
 
 def linear_entropy(device: str) -> Rows:
-    def unfused(input: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(F.linear(input, weight).float(), target)
-
     for shape in LINEAR_ENTROPY[device]:
         rows, hidden, classes, ignored = shape
         step = partial(head_step, new_layer((rows,), hidden, classes, device))
         target = torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < ignored, -100).to(device)
-        peers = {"PyTorch": unfused, **fused_peers(unfused, "liger_fused_linear_cross_entropy", device)}
+        peers = {"PyTorch": unfused_entropy, **fused_peers(unfused_entropy, "liger_fused_linear_cross_entropy", device)}
         yield (
             shape,
             {"ours": step(losshead.linear_cross_entropy, target)},

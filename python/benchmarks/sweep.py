@@ -3,7 +3,7 @@
     python python/benchmarks/sweep.py target/release/losshead --device cuda
 
 Each runs through PyTorch beside its peer, as in eager.py, and through a plan beside its floor, as in `losshead bench`.
-With --candle it runs through that too, on dense input with full lengths. Both adapters use the easy calls.
+With --candle it runs through that too. Both adapters use the easy calls.
 Alignment needs torchaudio.
 """
 
@@ -23,7 +23,7 @@ from typing import Any
 import losshead
 import torch
 import torch.nn.functional as F
-from eager import Nothing, race
+from eager import Nothing, race, torch_ctc, unfused_ctc, unfused_entropy, widened
 from peers import DTYPES, Step, margin_targets, torch_quantize
 
 # Microseconds over an empty autograd function that count as parity, and the lead that counts as level.
@@ -41,10 +41,12 @@ class Problem:
     batch_major: bool
     spread: float
 
+    def flags(self) -> list[str]:
+        return ["--ragged"] * self.ragged + ["--batch-major"] * self.batch_major
+
     def options(self) -> list[str]:
-        flags = ["--ragged"] * self.ragged + ["--batch-major"] * self.batch_major
         sizes = ",".join(map(str, self.sizes))
-        return [f"--{self.operation}={sizes}", f"--dtype={self.dtype}", f"--spread={self.spread}", *flags]
+        return [f"--{self.operation}={sizes}", f"--dtype={self.dtype}", f"--spread={self.spread}", *self.flags()]
 
     def normal(self, *shape: int, scale: float = 1) -> torch.Tensor:
         return (torch.randn(shape) * scale).to(DTYPES[self.dtype])
@@ -102,15 +104,6 @@ def trained(leaves: list[torch.Tensor], labels: list[Any], *losses: Callable[...
     return [partial(lambda loss: torch.autograd.grad(loss(*leaves, *labels), leaves), loss) for loss in losses]
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """torch's CTC and margin losses lack 16-bit types, and its cross-entropy gives no f32 loss from them."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def torch_ctc(logits: torch.Tensor, *labels: Any) -> torch.Tensor:
-    return F.ctc_loss(widened(logits).log_softmax(2), *labels)
-
-
 def steps(problem: Problem) -> list[Step]:
     """Ours and the peer's."""
     match problem.operation, problem.sizes:
@@ -120,7 +113,7 @@ def steps(problem: Problem) -> list[Step]:
         case "linear-ctc", [_, _, hidden, classes, _]:
             input, *labels = problem.sequences(hidden, classes)
             layer = [input, problem.normal(classes, hidden, scale=hidden**-0.5)]
-            return trained(layer, labels, losshead.linear_ctc_loss, lambda x, w, *y: torch_ctc(F.linear(x, w), *y))
+            return trained(layer, labels, losshead.linear_ctc_loss, unfused_ctc)
         case "margin", [rows, classes, positives]:
             input = problem.normal(rows, classes, scale=problem.spread)
             targets = margin_targets(rows, classes, positives, input.device.type)
@@ -135,7 +128,7 @@ def steps(problem: Problem) -> list[Step]:
                 problem.normal(classes, hidden, scale=hidden**-0.5),
             ]
             fused, labels = losshead.linear_cross_entropy, [problem.classes(rows, classes)]
-            return trained(layer, labels, fused, lambda x, w, y: F.cross_entropy(widened(F.linear(x, w)), y))
+            return trained(layer, labels, fused, unfused_entropy)
         case "align", [_, _, classes, _]:
             input, targets, frames, counts = problem.sequences(classes, classes)
             input, theirs = input.transpose(0, 1), importlib.import_module("torchaudio.functional").forced_align
@@ -162,8 +155,8 @@ def measure(problem: Problem, command: str, candle: str | None, device: str) -> 
     bench = [command, "bench", "--json", "--device", device, *problem.options()]
     (row,) = json.loads(subprocess.run(bench, check=True, capture_output=True).stdout)["rows"]
     if candle and problem.operation != "align":
-        options = [device, problem.operation, ",".join(map(str, problem.sizes)), problem.dtype]
-        times["candle"] = float(subprocess.check_output([candle, *options]))
+        options = [device, problem.operation, ",".join(map(str, problem.sizes)), problem.dtype, str(problem.spread)]
+        times["candle"] = float(subprocess.check_output([candle, *options, *problem.flags()]))
     lead = times["peer"] / times["ours"]
     is_behind = lead < LEVEL and times["ours"] > times["empty"] + PARITY
     return {
