@@ -4,7 +4,9 @@ use super::driver::{Handle, Owned, call};
 use super::library::{self, LibraryInfo, functions};
 use super::{Gpu, Queue};
 use crate::{DType, Error, Result};
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 functions!(Api in "cuDNN" {
@@ -34,6 +36,16 @@ pub fn cudnn() -> Result<&'static Cudnn> {
     LIBRARY.as_ref().map_err(Error::clone)
 }
 
+/// The file that a function was loaded from.
+fn file_of(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: zeros are a valid record. Success fills in a C string, which lasts while the library is loaded.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &mut found) != 0)
+            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
+    }
+}
+
 impl Cudnn {
     fn load() -> Result<Self> {
         let missing = |name| {
@@ -42,11 +54,11 @@ impl Cudnn {
         };
         let (front, ctc) = ("libcudnn.so.9", "libcudnn_adv.so.9");
         let (library, path) = library::find(&[front.into()]).ok_or_else(|| missing(front))?;
-        // The front would look for this only at the first call, with no way to report its absence.
-        library::open(path.with_file_name(ctc))
-            .or_else(|| Some(library::find(&[ctc.into()])?.0))
-            .ok_or_else(|| missing(ctc))?;
         let api = Api::load(library)?;
+        // The front would look for this only at the first call, with no way to report its absence.
+        // It must be the one beside the front: another cuDNN's may come first on the library path.
+        let beside = file_of(api.cudnnGetVersion as *const c_void).map(|front| front.with_file_name(ctc));
+        beside.and_then(library::open).ok_or_else(|| missing(ctc))?;
         // SAFETY: it takes nothing.
         let version = unsafe { (api.cudnnGetVersion)() } as u32;
         Ok(Self { api, info: LibraryInfo { path, version: (version / 10000, version / 100 % 100) } })

@@ -72,9 +72,13 @@ fn install() {
             .status()
             .expect("the emulator needs a C++ compiler named c++");
         assert!(status.success(), "{name} did not build");
-        // SAFETY: the stand-ins have no initialisers that need anything of us.
-        std::mem::forget(unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) }.unwrap());
+        // As in a process that has imported torch, the library must find this one itself.
+        if name != "libcudnn_adv.so.9" {
+            // SAFETY: the stand-ins have no initialisers that need anything of us.
+            std::mem::forget(unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_GLOBAL) }.unwrap());
+        }
     }
+    let _ = losshead::cuda::cudnn_info();
 }
 
 fn gpu(ordinal: usize) -> Rig {
@@ -95,4 +99,12 @@ fn a_second_and_older_gpu_works_whichever_context_is_current() {
     suite::margin::random::margin_with_any_number_of_labels_matches_the_reference(&second);
     suite::matmul::cuda::matmul_names_what_an_old_gpu_lacks(&second);
     suite::ctc::cuda::devices_do_not_mix(&first, &second);
+}
+
+#[test]
+fn the_parts_of_cudnn_come_from_one_folder() {
+    gpu(0);
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let folder = |name| maps.lines().find_map(|line| line.split_once(name)?.0.split_once('/')).unwrap().1;
+    assert_eq!(folder("libcudnn_adv.so.9"), folder("libcudnn.so.9"));
 }
