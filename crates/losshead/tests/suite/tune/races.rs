@@ -13,8 +13,13 @@ pub fn tuned(rig: &Rig) -> Rig {
 /// Every candidate of ours, or of cuBLASLt's, ran and agreed with the default.
 #[track_caller]
 fn assert_clean(race: &Race) {
+    assert_clean_with(race, 2);
+}
+
+#[track_caller]
+fn assert_clean_with(race: &Race, least: usize) {
     let ours = race.entries.iter().filter(|entry| !entry.name.starts_with("cudnn"));
-    assert!(ours.clone().count() > 1 && race.entries[race.winner].standing == Standing::Running, "{race:#?}");
+    assert!(ours.clone().count() >= least && race.entries[race.winner].standing == Standing::Running, "{race:#?}");
     assert!(
         ours.clone().all(|entry| entry.standing == Standing::Running && entry.microseconds > Some(0.0)),
         "{race:#?}"
@@ -67,10 +72,12 @@ pub fn tuning_matmul_checks_every_algorithm(rig: &Rig) {
     let mut gapped = matmul::Case { in_place: true, ..matmul::Case::linear(F32, [9, 40, 700]) };
     gapped.d.order = Order::Gapped;
     let fp8 = matmul::Case::linear(F8E4M3, [16, 64, 512]).with_scales([Scaling::Row; 2]);
-    for case in [matmul::Case::linear(Bf16, [4, 96, 2048]).with_bias(), fp8, gapped] {
+    // cuBLASLt may have only one algorithm for row scales, as it does on an H100.
+    let for_fp8 = fp8.load(rig).plan(rig).unwrap().algorithms().unwrap().len().min(2);
+    for (case, least) in [(matmul::Case::linear(Bf16, [4, 96, 2048]).with_bias(), 2), (fp8, for_fp8), (gapped, 2)] {
         let race =
             tune::race(*case.load(rig).plan(rig).unwrap().problem(), rig.preference, &rig.stream, |_, _| {}).unwrap();
-        assert_clean(&race);
+        assert_clean_with(&race, least);
         assert_eq!(Some(matmul::assert_matches(&tuned(rig), &case).sku()), race.entries[race.winner].sku);
     }
 }
