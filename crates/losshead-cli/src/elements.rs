@@ -1,6 +1,6 @@
 //! Host data whose element type is known only at run time.
 
-use bytemuck::{cast_slice, cast_slice_mut, pod_collect_to_vec};
+use bytemuck::{cast_slice, pod_collect_to_vec};
 use losshead::{DType, Element, F8E4M3, bf16, f16};
 use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
@@ -53,15 +53,9 @@ impl Elements {
         }
     }
 
-    /// Normal values with this standard deviation. They repeat after a prime number of elements.
+    /// Normal values with this standard deviation.
     pub fn normal(dtype: DType, len: usize, spread: f64, rng: &mut impl Rng) -> Self {
-        const PERIOD: usize = 1_000_003;
-        let period = Self::rounded(dtype, (0..len.min(PERIOD)).map(|_| spread * rng.sample::<f64, _>(StandardNormal)));
-        let mut words = vec![0; (len * dtype.size()).div_ceil(size_of::<u64>())];
-        for part in cast_slice_mut::<_, u8>(&mut words)[..len * dtype.size()].chunks_mut(PERIOD * dtype.size()) {
-            part.copy_from_slice(&period.as_slice()[..part.len()]);
-        }
-        Self { dtype, len, words }
+        Self::rounded(dtype, (0..len).map(|_| spread * rng.sample::<f64, _>(StandardNormal)))
     }
 
     pub fn as_slice<T: Element>(&self) -> &[T] {

@@ -72,16 +72,27 @@ impl Processor {
     }
 
     pub fn upload(&self, elements: &Elements) -> Result<Buffer> {
-        let mut buffer = self.zeros(elements.dtype, elements.len)?;
-        match &mut buffer.memory {
-            Memory::Host(words) => words[..elements.words.len()].copy_from_slice(&elements.words),
-            #[cfg(feature = "cuda")]
-            Memory::Gpu { words, .. } => words.stream().clone().memcpy_htod(&elements.words, words)?,
+        self.repeating(elements, elements.len)
+    }
+
+    /// `len` elements that repeat a period, which must be whole words unless it is all of them.
+    pub fn repeating(&self, period: &Elements, len: usize) -> Result<Buffer> {
+        let (mut buffer, period) = (self.zeros(period.dtype, len)?, &period.words[..]);
+        let count = (len * buffer.dtype.size()).div_ceil(size_of::<u64>());
+        for first in (0..count).step_by(period.len().max(1)) {
+            let part = &period[..period.len().min(count - first)];
+            match &mut buffer.memory {
+                Memory::Host(words) => words[first..][..part.len()].copy_from_slice(part),
+                #[cfg(feature = "cuda")]
+                Memory::Gpu { words, .. } => {
+                    words.stream().clone().memcpy_htod(part, &mut words.slice_mut(first..first + part.len()))?
+                }
+            }
         }
         Ok(buffer)
     }
 
-    /// Copies of one set of normal values with this standard deviation.
+    /// Copies of one set of normal values with this standard deviation. A long one repeats.
     pub fn normal(
         &self,
         dtype: DType,
@@ -90,10 +101,10 @@ impl Processor {
         copies: usize,
         rng: &mut impl Rng,
     ) -> Result<Vec<Buffer>> {
-        // A size that the device cannot hold must fail here, before the host tries.
-        self.zeros(dtype, len)?;
-        let values = Elements::normal(dtype, len, spread, rng);
-        (0..copies).map(|_| self.upload(&values)).collect()
+        // Eight times a prime.
+        const PERIOD: usize = 8 * 125_003;
+        let period = Elements::normal(dtype, len.min(PERIOD), spread, rng);
+        (0..copies).map(|_| self.repeating(&period, len)).collect()
     }
 
     pub fn zeros(&self, dtype: DType, len: usize) -> Result<Buffer> {

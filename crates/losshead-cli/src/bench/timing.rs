@@ -69,8 +69,8 @@ pub fn first_run(processor: &Processor, call: impl FnOnce() -> Result<()>) -> Re
 pub fn traffic_time(processor: &Processor, bytes: usize) -> Result<f64> {
     const WORDS_PER_THREAD: usize = 32 << 10;
     // Fresh zeros on the host would all be one page.
-    let filled = Elements::from_bytes(DType::U8, &vec![1; bytes / 2]);
-    let buffers = || (0..copies(bytes)).map(|_| processor.upload(&filled)).collect::<Result<Vec<_>>>();
+    let filled = Elements::from_bytes(DType::U8, &vec![1; 1 << 22]);
+    let buffers = || (0..copies(bytes)).map(|_| processor.repeating(&filled, bytes / 2)).collect::<Result<Vec<_>>>();
     let (sources, mut sinks) = (buffers()?, buffers()?);
     let mut copy = |index: usize| {
         match (&sources[index].memory, &mut sinks[index].memory) {
