@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from losshead import _preference
+from losshead import _native, _preference
 from losshead._operator import LIBRARY, Operator, are_plain, as_operands, is_eager, is_transforming
 from losshead._preference import Preference
 
@@ -16,9 +16,8 @@ from losshead._preference import Preference
 Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 # The loss, the input's gradient, the upstream gradient, whether a backward pass is running, and any head.
 Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool, Layer | None]
-# A gradient of these types and this size stays in cache, so scaling it costs less than computing it again.
+# A gradient of these types can be scaled later, and still be rounded only as its type is.
 _UNROUNDED = torch.float32, torch.float64
-_EARLY_ELEMENTS = 1 << 22
 NO_DOUBLE_BACKWARD = "losshead's losses have no double backward"
 
 
@@ -73,11 +72,7 @@ class Loss:
             return loss
         input = arguments[0]
         is_early = (
-            input.requires_grad
-            and input.dtype in _UNROUNDED
-            and input.numel() <= _EARLY_ELEMENTS
-            and arguments[1] != "none"
-            and torch.is_grad_enabled()
+            input.requires_grad and input.dtype in _UNROUNDED and arguments[1] != "none" and torch.is_grad_enabled()
         )
         result: Tensor = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
         return result
@@ -107,8 +102,11 @@ def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
         return (gradient * upstream).to(dtype)
     is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
     if gradient.dtype is not dtype or is_kept or (upstream.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return torch.mul(gradient, upstream, out=torch.empty_like(gradient, dtype=dtype))
-    return gradient if upstream.is_cpu and upstream.item() == 1 else gradient.mul_(upstream)
+        result = torch.empty_like(gradient, dtype=dtype)
+        _native.scale_gradient(gradient, upstream, result)
+        return result
+    _native.scale_gradient(None, upstream, gradient)
+    return gradient
 
 
 # The next two have no `setup_context`, with which torch inspects the signature at each call.

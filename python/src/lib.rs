@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::align::{forced_align, token_spans, word_spans};
     #[pymodule_export]
-    use crate::losses::{cross_entropy_loss, ctc_loss, multilabel_margin_loss};
+    use crate::losses::{cross_entropy_loss, ctc_loss, multilabel_margin_loss, scale_gradient};
     #[pymodule_export]
     use crate::products::{matmul, quantize};
     #[pymodule_export]

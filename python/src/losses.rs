@@ -4,7 +4,7 @@ use crate::arguments::{Tensor, Wishes, blank_of, choice, input_kind, lengths, op
 use crate::error::{Result, renamed};
 use crate::streams::{self, Faults};
 use losshead::head::{self, Layer};
-use losshead::{Backend, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
+use losshead::{Backend, Error, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
 use pyo3::prelude::*;
 
 /// A head's weight and bias, and their gradients.
@@ -134,5 +134,20 @@ pub fn multilabel_margin_loss(call: Call, wishes: Wishes, arguments: (Tensor, &s
     let (Work::Loss(request), faults) = call.work()? else { unreachable!("the package has no head for this loss") };
     streams::run(input.py(), batch.input.device(), faults, |stream| {
         multilabel_margin::Plan::once(problem, &batch, request, wishes.into(), stream)
+    })
+}
+
+/// `gradient = upstream * source`, or in place. The two are dense, with the same strides.
+#[pyfunction]
+pub fn scale_gradient(source: Option<Tensor>, upstream: Tensor, gradient: Tensor) -> Result {
+    let (source, factor) = (optional(view, "source", &source)?, view("upstream", &upstream)?);
+    let whole = view_mut("gradient", &gradient)?;
+    let count: usize = whole.shape().iter().product();
+    let flat = whole.skipping(0);
+    if flat.shape() != [count] {
+        return Err(Error::invalid("gradient", "a saved tensor with gaps", "the strides that forward gave it").into());
+    }
+    streams::run(upstream.py(), flat.device(), Faults::Ignored, |stream| {
+        head::scale_gradient(source.map(|it| it.skipping(0)), factor, flat, stream)
     })
 }

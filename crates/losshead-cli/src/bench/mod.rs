@@ -74,6 +74,9 @@ pub struct Arguments {
     /// The CPU's instructions, from those that `losshead info` lists [default: the fastest]
     #[arg(long, value_parser = parse_instructions)]
     instructions: Option<InstructionSet>,
+    /// Take the winners that `losshead tune` stored
+    #[arg(long)]
+    tuned: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -140,7 +143,7 @@ impl Arguments {
     }
 
     fn preference(&self) -> Preference {
-        let mut preference = Preference::default();
+        let mut preference = Preference::default().with_tuning(self.tuned);
         preference.instruction_set = self.instructions;
         preference
     }

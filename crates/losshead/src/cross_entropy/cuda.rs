@@ -1,6 +1,6 @@
 //! Chooses the CUDA kernels, lays out their workspace and launches them.
 
-use super::kernels::{EntropyKernel, Job, Pass, REDUCTIONS};
+use super::kernels::{EntropyKernel, Job, LONG_ROW_UNITS, Pass, REDUCTIONS};
 use super::{Batch, Problem, Run};
 use crate::cuda::kernel::ptx::PLANE;
 use crate::cuda::kernel::row::{MAX_CUBE, RowPlan};
@@ -18,6 +18,8 @@ use std::fmt;
 const TALLY_ROWS: usize = 8 * MAX_CUBE;
 /// Rows up to this length are short: their teams follow from their length alone.
 const SHORT: usize = 4096;
+/// Registers hold two such rows on a multiprocessor.
+const HELD_WELL: usize = 16384;
 /// Shared memory that rows may take on one multiprocessor, and still leave the loads some cache.
 const SHELF_BYTES: usize = 192 << 10;
 
@@ -33,18 +35,19 @@ enum Knobs {
 impl Knobs {
     /// Cubes that share a multiprocessor hide each other's waits, so a row gets the smallest that can keep most of it.
     fn by_rule(problem: &Problem) -> Self {
-        let shared_by = |cubes: usize| Self::Rounds { team: MAX_CUBE / cubes, shelf: SHELF_BYTES / cubes };
+        let shared_by = |cubes: usize| Self::Rounds { team: LONG_ROW_UNITS / cubes, shelf: SHELF_BYTES / cubes };
         match problem.classes * problem.dtype.size() {
-            _ if problem.classes <= SHORT || (problem.options.is_plain() && problem.classes <= 2 * SHORT) => Self::Held,
-            bytes if bytes <= SHELF_BYTES / 3 => shared_by(4),
-            bytes if bytes <= 2 * SHELF_BYTES / 3 => shared_by(2),
+            _ if problem.classes <= SHORT => Self::Held,
+            _ if problem.options.is_plain() && problem.classes <= HELD_WELL => Self::Held,
+            bytes if bytes <= SHELF_BYTES / 3 => shared_by(3),
+            bytes if bytes <= SHELF_BYTES => shared_by(2),
             _ => shared_by(1),
         }
     }
 
     fn all() -> impl Iterator<Item = Self> {
-        let shelves = |team| [0, 48, 64, 96, 128, 192, 224].map(|kib: usize| Self::Rounds { team, shelf: kib << 10 });
-        [Self::Held].into_iter().chain([256, 512, 1024].into_iter().flat_map(shelves))
+        let shelves = |team| [0, 48, 64, 96, 144, 192].map(|kib: usize| Self::Rounds { team, shelf: kib << 10 });
+        [Self::Held].into_iter().chain([4, 3, 2, 1].map(|cubes| LONG_ROW_UNITS / cubes).into_iter().flat_map(shelves))
     }
 
     /// With the rounds that are shelved.
@@ -56,7 +59,7 @@ impl Knobs {
                 return (RowPlan::new(dtype, classes), 0);
             }
             _ if classes <= SHORT => return (RowPlan::streaming(dtype, classes, MAX_CUBE), 0),
-            _ => (MAX_CUBE, 0),
+            _ => (LONG_ROW_UNITS, 0),
         };
         // Smoothing and the soft cap need registers of their own.
         let rows = if is_plain {
@@ -143,6 +146,7 @@ impl CudaEngine<Problem> for CudaPlan {
             softcap: options.softcap.map_or(0, f64::to_bits),
             divisor_at: if is_mean { divisor as u64 } else { 0 },
             shelved_rounds: shelved_rounds as u64,
+            wave: (queue.gpu.multiprocessors * (LONG_ROW_UNITS / self.rows.team).max(1)) as u64,
             pass: Pass { settles_ignored: (table != 0).into(), is_unused: (!is_mean).into(), ..Pass::default() },
             teams: self.rows.teams(run.input, run.gradient),
             ledger: self.total.ledger(run.workspace),

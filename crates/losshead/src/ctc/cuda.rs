@@ -18,6 +18,8 @@ const SHARED_LIMIT: usize = 48 << 10;
 
 /// Tiles that a large GPU can sweep in both directions with two on each multiprocessor.
 const FEW_TILES: usize = 128;
+/// Units that leave a large GPU about half empty.
+const ROOMY_UNITS: usize = 160 << 10;
 /// With more classes than this, a column for each is slow to fetch, and must be the much smaller table.
 const FEW_CLASSES: usize = 128;
 
@@ -34,15 +36,15 @@ pub struct Knobs {
 
 impl Knobs {
     pub fn by_rule(problem: &Problem) -> Self {
-        let &Problem { dtype, batch, classes, .. } = problem;
+        let &Problem { dtype, frames, batch, classes, .. } = problem;
         let (tiles, positions) = (problem.lattice_labels() / PLANE as usize + 1, label_room(problem) + batch);
         Self {
             // Characters repeat, so a column for each class is the smaller table and needs no gather.
             by_class: classes * batch <= if classes <= FEW_CLASSES { 2 * positions } else { positions / 2 },
             // Tiles that share a multiprocessor slow each other, so a small batch spreads out.
             most_tiles: if batch * tiles <= FEW_TILES { 2 } else { kernels::sweep_tiles(dtype.math()) },
-            // Cubes that start early can crowd onto a few multiprocessors. That saves 2 µs at best, and may cost 2.5x.
-            sweeps_early: false,
+            // Cubes that start on a full GPU crowd onto the first multiprocessors to fall free.
+            sweeps_early: frames * batch * RowPlan::new(dtype, classes).team <= ROOMY_UNITS,
         }
     }
 

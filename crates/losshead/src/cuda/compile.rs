@@ -23,6 +23,12 @@ pub trait Kernel: Copy + Debug + Eq + Hash + Send + Sync + 'static {
     /// The most threads that a block is launched with.
     fn max_block(&self) -> u32;
 
+    /// The largest blocks that a multiprocessor must hold at once, which sets their registers. Left to choose,
+    /// the compiler may spill to fit more.
+    fn blocks_at_once(&self) -> Option<u32> {
+        None
+    }
+
     /// Emits the body.
     fn expand(&self, scope: &Scope, arguments: &<Self::Arguments as CubeType>::ExpandType);
 }
@@ -55,9 +61,11 @@ pub fn source<K: Kernel>(kernel: K, architecture: u32) -> Result<String> {
     let mut options = CompilationOptions::default();
     // The scalars go by value, not in a buffer.
     options.supports_features.grid_constants = true;
+    let bounds = format!("__launch_bounds__({}", kernel.max_block());
+    let tighter = kernel.blocks_at_once().map_or(bounds.clone(), |blocks| format!("{bounds}, {blocks}"));
     CppCompiler::<Cuda>::default()
         .compile(builder.build(), &options)
-        .map(|compiled| format!("{PREAMBLE}{}", compiled.source))
+        .map(|compiled| format!("{PREAMBLE}{}", compiled.source.replace(&bounds, &tighter)))
         .map_err(|error| Error::Cuda { call: "CubeCL's compiler", message: error.to_string() })
 }
 

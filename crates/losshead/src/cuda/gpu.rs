@@ -67,6 +67,7 @@ pub struct Gpu {
     pub architecture: u32,
     /// The most shared memory that a block can have, in bytes.
     pub shared_limit: usize,
+    pub multiprocessors: usize,
     pub(super) driver: &'static Driver,
     pub(super) context: Handle,
     pub(super) records: Records,
@@ -114,10 +115,12 @@ impl Gpu {
             )));
         }
         const SHARED_MEMORY_ON_REQUEST: c_int = 97;
-        let (mut context, mut shared_limit) = (Handle::default(), 0);
+        const MULTIPROCESSOR_COUNT: c_int = 16;
+        let (mut context, mut shared_limit, mut multiprocessors) = (Handle::default(), 0, 0);
         // SAFETY: the pointers are to live values.
         unsafe {
             call!(driver, cuDeviceGetAttribute(&mut shared_limit, SHARED_MEMORY_ON_REQUEST, device))?;
+            call!(driver, cuDeviceGetAttribute(&mut multiprocessors, MULTIPROCESSOR_COUNT, device))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
         }
         Ok(Self {
@@ -125,6 +128,7 @@ impl Gpu {
             name,
             architecture,
             shared_limit: shared_limit as usize,
+            multiprocessors: multiprocessors as usize,
             driver,
             context,
             records: Records::default(),

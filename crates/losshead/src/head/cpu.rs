@@ -30,7 +30,10 @@ unsafe fn move_some<F: Real>(step: &Move, rows: Range<usize>) {
     let (mut values, columns) = ([F::of(0.0); PIECE], step.size[1]);
     // SAFETY: the caller vouches for the factor, the table and every row.
     unsafe {
-        let factor = if step.factor_at == 0 { 1.0 } else { pointer::<f32>(step.factor_at).read() };
+        let factor = if step.factor_at == 0 { F::of(1.0) } else { pointer::<F>(step.factor_at).read() };
+        if step.only_scales() && factor == F::of(1.0) {
+            return;
+        }
         for row in rows {
             let is_sourced = row < step.sourced;
             let number = table_entry(if is_sourced { step.table } else { 0 }, step.first + row);
@@ -44,7 +47,7 @@ unsafe fn move_some<F: Real>(step: &Move, rows: Range<usize>) {
                 } else {
                     values.fill(F::of(step.filler.into()));
                 }
-                piece(step.to, to).write(values, F::of(factor.into()));
+                piece(step.to, to).write(values, factor);
             }
         }
     }

@@ -9,7 +9,6 @@ use super::{Keep, Plan, Projected, Samples, cpu};
 use crate::device::Queue;
 use crate::loss::{Run, Window};
 use crate::matmul::Terms;
-use crate::target::Target;
 use crate::tensor::Tensor;
 use crate::{DType, Device, Result, Stream};
 
@@ -175,6 +174,10 @@ impl<L: Projected> Call<'_, L> {
     unsafe fn finish(&self, shared: &Shared<L>, has_sums: bool) -> Result {
         let (problem, factor_at) = (&self.plan.problem, shared.route.factor_at);
         let sizes = [[problem.classes(), problem.hidden], [1, problem.classes()]];
+        for step in self.plan.layout.rest_copies(problem, &shared.at).filter(|_| has_sums) {
+            // SAFETY: the caller's duty is the same.
+            unsafe { self.move_rows(step) }?;
+        }
         for ((given, sums), size) in self.layer.gradients.into_iter().zip(shared.at.layer.gradients).zip(sizes) {
             let step = match given.zip(sums) {
                 Some((to, _)) if !has_sums => Move::fill(to, size, 0.0),
@@ -197,16 +200,6 @@ impl<L: Projected> Call<'_, L> {
 
     unsafe fn move_rows(&self, step: Move) -> Result {
         // SAFETY: the caller's duty is the same.
-        unsafe {
-            match (self.plan.loss.target, &self.stream.0) {
-                _ if step.size.contains(&0) => {}
-                (Target::Cpu(_, level), _) => cpu::move_rows(&step, level),
-                #[cfg(feature = "cuda")]
-                (_, Queue::Cuda(queue)) => queue.gpu.enter(|| super::cuda::move_rows(&step, queue))?,
-                #[cfg(feature = "cuda")]
-                _ => unreachable!("the plan is for the stream's device"),
-            }
-        }
-        Ok(())
+        unsafe { step.run(self.plan.loss.target, self.stream) }
     }
 }

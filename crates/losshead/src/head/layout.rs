@@ -1,6 +1,7 @@
 //! A head's workspace, and the products that it makes of it.
 
 use super::problem::{Parameters, Problem};
+use super::steps::Move;
 use super::{Projected, Samples};
 use crate::matmul::Terms;
 use crate::tensor::Tensor;
@@ -41,6 +42,9 @@ pub struct Layout {
     pub gain: Region,
     /// Of the weight's and the bias's gradient, if those are narrower than their sums.
     sums: [Option<Matrix>; 2],
+    /// The same for the odd rest, with room for whole granules: cuBLASLt can be 50 times slower without. The classes
+    /// past the end get garbage.
+    rest_sums: [Matrix; 2],
     /// Features, logits, their gradient, the features' gradient, and a row of ones.
     chunk: [Matrix; 5],
     pub products: Region,
@@ -54,6 +58,7 @@ pub struct Places {
     pub logit_gradient: Tensor,
     pub feature_gradient: Tensor,
     pub ones: Tensor,
+    rest_sums: [Tensor; 2],
     /// Its gradients are where they are summed.
     pub layer: Parameters<Tensor>,
 }
@@ -121,7 +126,12 @@ impl Layout {
         ];
         let is_odd = device != Device::Cpu && !classes.is_multiple_of(GRANULE);
         let even_classes = if is_odd { classes / TILE * TILE } else { classes };
+        let rest_sums = [
+            matrix(is_odd && of_weight.is_some(), math, TILE, hidden)?,
+            matrix(is_odd && of_bias.is_some(), math, 1, TILE)?,
+        ];
         Ok(Self {
+            rest_sums,
             capacity,
             even_classes,
             loss,
@@ -164,7 +174,15 @@ impl Layout {
             *gradient = gradient.map(|given| sums.map_or(given, tensor));
         }
         let [features, logits, logit_gradient, feature_gradient, ones] = self.chunk.map(tensor);
-        Places { features, logits, logit_gradient, feature_gradient, ones, layer }
+        Places {
+            features,
+            logits,
+            logit_gradient,
+            feature_gradient,
+            ones,
+            rest_sums: self.rest_sums.map(tensor),
+            layer,
+        }
     }
 
     /// The rows that the products of a chunk have. Those past its own are zero.
@@ -203,21 +221,28 @@ impl Layout {
                 (problem.hidden, at.logit_gradient.starting_at([0, 0, first]), at.layer.gradients);
             let product = |sizes, a, b, d, adds| Terms { sizes, a, b, d, bias: None, adds };
             let weight = at.layer.weight.starting_at([0, first, 0]);
+            let is_rest = first == self.even_classes;
+            let summed = if is_rest { classes.next_multiple_of(GRANULE) } else { classes };
+            let sums = |whole: Tensor, which: usize| if is_rest { at.rest_sums[which] } else { whole };
             [
                 to_input.then(|| product([rows, hidden, classes], gradient, weight, at.feature_gradient, first > 0)),
-                of_weight.map(|d| {
-                    product(
-                        [classes, hidden, rows],
-                        gradient.swapping(1, 2),
-                        at.features,
-                        d.starting_at([0, first, 0]),
-                        adds,
-                    )
-                }),
-                of_bias.map(|d| product([1, classes, rows], at.ones, gradient, d.starting_at([0, 0, first]), adds)),
+                of_weight
+                    .map(|d| product([summed, hidden, rows], gradient.swapping(1, 2), at.features, sums(d, 0), adds)),
+                of_bias.map(|d| product([1, summed, rows], at.ones, gradient, sums(d, 1), adds)),
             ]
             .into_iter()
             .flatten()
         })
+    }
+
+    /// What puts the sums of any odd rest with the others.
+    pub fn rest_copies<L: Projected>(&self, problem: &Problem<L>, at: &Places) -> impl Iterator<Item = Move> {
+        let (first, [of_weight, of_bias]) = (self.even_classes, at.layer.gradients);
+        let rest = problem.classes() - first;
+        let copies = [
+            of_weight.map(|to| Move::copy(at.rest_sums[0], to.starting_at([0, first, 0]), [rest, problem.hidden])),
+            of_bias.map(|to| Move::copy(at.rest_sums[1], to.starting_at([0, 0, first]), [1, rest])),
+        ];
+        copies.into_iter().flatten()
     }
 }

@@ -31,10 +31,12 @@ mod kernels;
 mod layout;
 mod plan;
 mod problem;
+mod scale;
 mod steps;
 
 pub use plan::Plan;
 pub use problem::Problem;
+pub use scale::scale_gradient;
 
 use crate::loss::Definition;
 use crate::tensor::Tensor;

@@ -1,7 +1,10 @@
 //! The two small steps that a head needs besides products and its loss.
 
 use super::Keep;
+use crate::device::Queue;
+use crate::target::Target;
 use crate::tensor::Tensor;
+use crate::{Result, Stream};
 
 /// Copies rows between a *packed* matrix and a tensor on the grid, converting their type.
 #[derive(Clone, Copy)]
@@ -23,7 +26,7 @@ pub struct Move {
     /// Rows that it drops get the filler. Only a GPU has one.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a graph needs it"))]
     pub mask: Option<Keep>,
-    /// The address of an f32 that each element is multiplied by, or zero.
+    /// The address of what each element is multiplied by, in the type for arithmetic, or zero.
     pub factor_at: usize,
 }
 
@@ -46,8 +49,31 @@ impl Move {
         }
     }
 
+    /// Whether it would change nothing with a factor of one.
+    pub fn only_scales(&self) -> bool {
+        self.factor_at != 0 && self.from.address == self.to.address
+    }
+
     pub fn fill(to: Tensor, size: [usize; 2], filler: f32) -> Self {
         Self { sourced: 0, filler, ..Self::copy(Tensor { dtype: to.dtype.math(), ..to }, to, size) }
+    }
+
+    /// # Safety
+    ///
+    /// Its tensors and tables must be on the stream's device, which is the target, and hold what it names.
+    pub unsafe fn run(&self, target: Target, stream: &Stream) -> Result {
+        // SAFETY: the caller's duty is the same.
+        unsafe {
+            match (target, &stream.0) {
+                _ if self.size.contains(&0) => {}
+                (Target::Cpu(_, level), Queue::Cpu) => super::cpu::move_rows(self, level),
+                #[cfg(feature = "cuda")]
+                (_, Queue::Cuda(queue)) => queue.gpu.enter(|| super::cuda::move_rows(self, queue))?,
+                #[cfg(feature = "cuda")]
+                _ => unreachable!("the target is the stream's device"),
+            }
+        }
+        Ok(())
     }
 }
 

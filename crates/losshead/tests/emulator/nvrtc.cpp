@@ -41,7 +41,7 @@ std::string translate(const std::string& source) {
   text += source.substr(done);
   std::smatch entry;
   std::string head = source.substr(source.find("extern \"C\""), 200);
-  std::regex_search(head, entry, std::regex(R"(bounds__\((\d+)\)\s+(\w+))"));
+  std::regex_search(head, entry, std::regex(R"(bounds__\((\d+)[^)]*\)\s+(\w+))"));
   return text + "extern \"C\" void entry(const void* arguments) { " + entry[2].str() + "(*(const info_st*)arguments); }\n" +
          "extern \"C\" const unsigned argument_bytes = sizeof(info_st), max_threads = " + entry[1].str() + ";\n}\n";
 }

@@ -10,7 +10,7 @@
 #define __grid_constant__
 #define __shared__
 #define __align__(bytes)
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 namespace kernel {
 using machine::blockIdx, machine::threadIdx, machine::WARP;
@@ -59,6 +59,7 @@ inline void atom_global_or(Address at, unsigned x, unsigned& old) { ld_global(at
 inline void atom_shared_or(Address at, unsigned x, unsigned& old) { ld_shared(at, old), st_shared(at, old | x); }
 inline void setp_lt_f32(float a, float b, unsigned sum, unsigned addend, unsigned& y) { y = sum + (a < b) * addend; }
 inline void setp_lt_f64(double a, double b, unsigned sum, unsigned addend, unsigned& y) { y = sum + (a < b) * addend; }
+inline void prefetch_global_L2(Address at) { machine::global(at, 1); }
 inline void barrier_sync(unsigned threads) { machine::sync_some(threads); }
 inline void fence_acq_rel_gpu() {}
 inline void fence_acq_rel_sys() {}

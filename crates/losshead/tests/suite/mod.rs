@@ -118,6 +118,7 @@ macro_rules! everywhere {
                 entropy_applies_upstream_before_rounding,
             }
             head::known::{
+                a_gradient_is_scaled_in_place_or_rounded_once,
                 head_sums_the_weight_gradient_in_f32,
                 head_keeps_small_and_large_terms_in_f16,
                 head_lets_no_other_upstream_gradient_swamp_a_row,

@@ -17,6 +17,9 @@ use cubecl_core as cubecl;
 use cubecl_core::ir::Scope;
 use cubecl_core::prelude::*;
 
+/// Units on a multiprocessor for long rows. Each then has 80 registers; with 64 it spills, and the rows evict the spills.
+pub const LONG_ROW_UNITS: usize = 768;
+
 /// One launch of the tally.
 #[derive(CubeType, CubeLaunch, Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -56,6 +59,8 @@ pub struct Job {
     pub divisor_at: u64,
     /// Rounds of a row that wait in shared memory for the second pass.
     pub shelved_rounds: u64,
+    /// Long rows that the GPU works on at once.
+    pub wave: u64,
     pub pass: Pass,
     pub teams: Teams,
     pub ledger: Ledger,
@@ -125,7 +130,14 @@ impl Kernel for EntropyKernel {
     }
 
     fn max_block(&self) -> u32 {
-        MAX_CUBE as u32
+        match self {
+            Self::Rows { variant: RowVariant { streamed: true, .. }, is_plain: true } => LONG_ROW_UNITS as u32,
+            _ => MAX_CUBE as u32,
+        }
+    }
+
+    fn blocks_at_once(&self) -> Option<u32> {
+        Some(1)
     }
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {

@@ -17,6 +17,9 @@ use cubecl_core::prelude::*;
 
 pub const REDUCTIONS: usize = softmax::REDUCTIONS + 2;
 
+/// More would push rows that are in use out of L2.
+const PREFETCHED_ROUNDS: u32 = 2;
+
 #[cube]
 fn option<F: Real>(bits: u64) -> F {
     F::cast_from(f64::reinterpret(bits))
@@ -106,6 +109,16 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant, #[comptime] is_
         let (top, sum) = absorb::<F>(&mut values, own_top, own_sum, variant);
         own_top = top;
         own_sum = sum;
+    }
+    if shelves {
+        // The row that takes this one's place then starts from L2, and memory has work during the second pass.
+        let next = member.row + job.wave as u32;
+        let address = job.input.at(next / job.inner as u32, next % job.inner as u32);
+        let row = Row { address, step: input.step, length: select(next < job.count as u32, input.length, 0u32) };
+        #[unroll]
+        for round in 0..PREFETCHED_ROUNDS {
+            member.prefetch(&row, round);
+        }
     }
     let (top, sum) = pool::<F>(own_top, own_sum, member.units);
     // The sum is at least one, unless every class is masked and any divisor will do.

@@ -1,7 +1,9 @@
 //! Lays out the CUDA kernels' workspace and launches them.
 
 use super::Problem;
-use super::kernels::{AlignKernel, CHUNK, FRESH, Job, MOST_UNITS, SHARED_BYTES, Source, VERDICT_UNITS};
+use super::kernels::{
+    AlignKernel, CHUNK, Job, LEAST_HELD, MOST_HELD, MOST_UNITS, SHARED_BYTES, Source, VERDICT_UNITS, fresh,
+};
 use super::plan::Run;
 use super::problem::FEW_CLASSES;
 use crate::Result;
@@ -16,6 +18,8 @@ use crate::workspace::{Region, Regions};
 
 /// Up to this many bytes of states are kept after every chunk, which spares sweeping again.
 const EVERY_CHUNK_BYTES: usize = 128 << 20;
+/// Up to two planes for each scheduler mostly wait for their own instructions.
+const QUICK_UNITS: usize = 8 * PLANE as usize;
 const STATE_BYTES: usize = 2 * size_of::<f64>();
 
 /// The regions of [`Job`], and those that CTC's part of it needs.
@@ -69,8 +73,8 @@ pub struct CudaPlan {
     launches: [Launch; 3],
 }
 
-fn kernels(rows: &RowPlan, is_tabled: bool) -> [AlignKernel; 3] {
-    let source = Source { dtype: rows.variant.dtype, is_tabled };
+fn kernels(rows: &RowPlan, is_tabled: bool, held: usize) -> [AlignKernel; 3] {
+    let source = Source { dtype: rows.variant.dtype, is_tabled, held };
     [AlignKernel::Emissions(rows.variant), AlignKernel::Path(source), AlignKernel::Verdict]
 }
 
@@ -81,19 +85,17 @@ impl CudaPlan {
             .ok()
             .filter(|it| it.checkpoints.bytes() <= EVERY_CHUNK_BYTES && it.size <= limit.max(sparse.size));
         let (layout, rows) = (dense.unwrap_or(sparse), RowPlan::new(problem.dtype, problem.classes));
+        let units = |held| problem.positions().div_ceil(fresh(held)) * PLANE as usize;
+        let held = if units(LEAST_HELD) <= QUICK_UNITS { LEAST_HELD } else { MOST_HELD };
         let launches = [
             rows.launch(layout.chunks * CHUNK * problem.batch, softmax::REDUCTIONS)?,
-            Launch::new(
-                problem.batch,
-                (problem.positions().div_ceil(FRESH) * PLANE as usize).min(MOST_UNITS),
-                SHARED_BYTES,
-            )?,
+            Launch::new(problem.batch, units(held).min(MOST_UNITS), SHARED_BYTES)?,
             Launch::new(problem.batch.min(1), VERDICT_UNITS as usize, REDUCTION_BYTES)?,
         ];
         Ok(Self {
             rows,
             starts: gpu.load([CtcKernel::Starts])?[0],
-            functions: gpu.load(kernels(&rows, layout.columns > 0))?,
+            functions: gpu.load(kernels(&rows, layout.columns > 0, held))?,
             layout,
             launches,
         })
@@ -175,10 +177,8 @@ mod tests {
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
         let rows = DType::FLOATS.iter().flat_map(|&dtype| (0..=20).map(move |power| RowPlan::new(dtype, 1 << power)));
-        crate::cuda::compile::tests::assert_compile(
-            rows.flat_map(|rows| [false, true].map(|is_tabled| kernels(&rows, is_tabled)))
-                .flatten()
-                .collect::<HashSet<_>>(),
-        );
+        let paths = [(false, LEAST_HELD), (false, MOST_HELD), (true, LEAST_HELD), (true, MOST_HELD)];
+        let all = rows.flat_map(|rows| paths.map(|(is_tabled, held)| kernels(&rows, is_tabled, held)));
+        crate::cuda::compile::tests::assert_compile(all.flatten().collect::<HashSet<_>>());
     }
 }

@@ -79,6 +79,10 @@ impl Kernel for CtcKernel {
         }
     }
 
+    fn blocks_at_once(&self) -> Option<u32> {
+        matches!(self, Self::Sweep { .. }).then_some(2)
+    }
+
     fn expand(&self, scope: &Scope, job: &JobExpand) {
         match *self {
             Self::Rows(RowVariant { dtype: DType::F64, .. })

@@ -99,6 +99,12 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
+/// Starts to fetch the global memory round an address into L2.
+#[cube]
+pub fn prefetch(address: u64) {
+    gpu_asm!("prefetch.global.L2 [{address}];", address = in(_) by_value::<u64>(address));
+}
+
 /// Loads a byte of global memory, into the low bits. PTX has no registers of that size.
 #[cube]
 pub fn load_byte(address: u64) -> u32 {

@@ -6,7 +6,7 @@
 //! vector and after the last go to one extra register each.
 
 use super::memory::{VECTOR_BYTES, Words, pack, read, unpack, write};
-use super::ptx::{PLANE, Space, load, store};
+use super::ptx::{PLANE, Space, load, prefetch, store};
 use super::real::Real;
 use super::team::REDUCTION_BYTES;
 use crate::cuda::Launch;
@@ -311,6 +311,14 @@ impl Member {
             for index in 0..width {
                 values[comptime![k * width + index]] = unpack::<F>(words, index, dtype);
             }
+        }
+    }
+
+    /// Starts to fetch the team's round of a dense row into L2, with one request for each unit.
+    pub fn prefetch(&self, row: &Row, round: u32) {
+        let index = (round * self.units + self.unit) * comptime![self.variant.items as u32];
+        if self.vectorized && index < row.length {
+            prefetch(row.address + index as u64 * row.step);
         }
     }
 

@@ -45,7 +45,7 @@ pub fn emissions<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     let top = select(top > F::min_value(), f64::cast_from(top), constant::<f64>(f64::INFINITY));
     for class in range_stepped(member.unit, job.columns as u32, member.units) {
         let emission = job.emission_below::<F>(&sample, frame, class, top, comptime![variant.dtype]);
-        store::<f64>(job.tabled_at(&sample, frame, class), emission, Space::Global);
+        store::<f64>(job.row(&sample, frame).tabled_at + class as u64 * 8, emission, Space::Global);
     }
     if member.unit == 0 {
         let of_logits = f64::cast_from(sum.max(F::new(1.0f32)).ln());
@@ -59,6 +59,13 @@ pub fn emissions<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     }
 }
 
+/// A frame, and where the table has its emissions.
+#[derive(CubeType)]
+pub struct FrameRow {
+    frame: u32,
+    tabled_at: u64,
+}
+
 #[cube]
 impl Job {
     fn frame_number(&self, sample: &Sample, frame: u32) -> u64 {
@@ -69,8 +76,10 @@ impl Job {
         self.tops + self.frame_number(sample, frame) * 16
     }
 
-    fn tabled_at(&self, sample: &Sample, frame: u32, class: u32) -> u64 {
-        self.table + self.frame_number(sample, frame) * self.columns * 8 + class as u64 * 8
+    pub fn row(&self, sample: &Sample, frame: u32) -> FrameRow {
+        let row_bytes = self.columns as u32 * 8;
+        let first = self.table + self.frame_number(sample, 0u32) * row_bytes as u64;
+        FrameRow { frame, tabled_at: first + frame as u64 * row_bytes as u64 }
     }
 
     /// The input's, but -infinity for the wildcard and past the last frame.
@@ -102,12 +111,12 @@ impl Job {
         select(frame < sample.frames, real, closing)
     }
 
-    pub fn emission<F: Real>(&self, sample: &Sample, frame: u32, class: u32, #[comptime] source: Source) -> f64 {
+    pub fn emission<F: Real>(&self, sample: &Sample, row: &FrameRow, class: u32, #[comptime] source: Source) -> f64 {
         if comptime![source.is_tabled] {
-            load::<f64>(self.tabled_at(sample, frame, class), Space::Global)
+            load::<f64>(row.tabled_at + (class * 8) as u64, Space::Global)
         } else {
-            let top = load::<f64>(self.top_at(sample, frame), Space::Global);
-            self.emission_below::<F>(sample, frame, class, top, comptime![source.dtype])
+            let top = load::<f64>(self.top_at(sample, row.frame), Space::Global);
+            self.emission_below::<F>(sample, row.frame, class, top, comptime![source.dtype])
         }
     }
 

@@ -12,7 +12,7 @@ mod tile;
 mod verdict;
 
 pub use path::{MOST_UNITS, SHARED_BYTES};
-pub use tile::{CHUNK, FRESH};
+pub use tile::{CHUNK, LEAST_HELD, MOST_HELD, fresh};
 pub use verdict::VERDICT_UNITS;
 
 use crate::DType;
@@ -79,11 +79,12 @@ impl Job {
     }
 }
 
-/// Where the path's emissions come from.
+/// Where the path's emissions come from, and how many positions a lane takes through them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
     pub dtype: DType,
     pub is_tabled: bool,
+    pub held: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,6 +1,6 @@
 //! One cube finds one sample's path.
 
-use super::tile::{CHUNK, ENTERED, FRESH, HELD, LEFT_LABEL, MAY_SKIP, NOTE_BITS, States, advance, tile_start};
+use super::tile::{CHUNK, ENTERED, LEAST_HELD, LEFT_LABEL, MAY_SKIP, NOTE_BITS, States, advance, fresh, tile_start};
 use super::verdict::{SURVEY_REDUCTIONS, survey};
 use super::{Job, JobExpand, Source};
 use crate::ctc::kernels::Sample;
@@ -35,11 +35,9 @@ impl Goal {
     /// The whole cube takes the states at one address through a chunk, to another.
     fn sweep<F: Real>(&self, job: &Job, sample: &Sample, chunk: u32, from: u64, to: u64, #[comptime] source: Source) {
         let (from, to) = (self.band(chunk, from), self.band(chunk + 1, to));
-        let below_top = range_stepped(
-            UNIT_POS_X / PLANE * FRESH as u32,
-            to.last + 1 - to.first,
-            job.units as u32 / PLANE * FRESH as u32,
-        );
+        let fresh = comptime![fresh(source.held) as u32];
+        let below_top =
+            range_stepped(UNIT_POS_X / PLANE * fresh, to.last + 1 - to.first, job.units as u32 / PLANE * fresh);
         for distance in below_top {
             advance::<F>(job, sample, chunk, to.last - distance, &from, &to, 0u64, false, source);
         }
@@ -148,10 +146,10 @@ fn trace<F: Real>(
     sync_plane();
     let (mut position, mut is_label, mut own) = (top, ends_on_label, sample.labels);
     for later in 0..CHUNK as u32 {
-        let (step, place) = (CHUNK as u32 - 1 - later, position - tile_start(top));
+        let (step, place) = (CHUNK as u32 - 1 - later, position - tile_start(top, LEAST_HELD));
         own = select(step == UNIT_POS_X && is_label, position, own);
-        let note = load::<u32>(notes + (step * PLANE + place / HELD as u32) as u64 * 4, Space::Shared)
-            >> (place % HELD as u32 * NOTE_BITS);
+        let note = load::<u32>(notes + (step * PLANE + place / LEAST_HELD as u32) as u64 * 4, Space::Shared)
+            >> (place % LEAST_HELD as u32 * NOTE_BITS);
         let leaves = !is_label || note & ENTERED != 0;
         let moves = leaves && note & LEFT_LABEL != 0 && (!is_label || note & MAY_SKIP != 0);
         is_label = select(leaves, moves, is_label);

@@ -12,13 +12,14 @@ use cubecl_core::prelude::*;
 
 /// One frame for each lane, when the path is written.
 pub const CHUNK: usize = PLANE as usize;
-/// Neighbouring positions in each lane.
-pub const HELD: usize = 4;
-const TILE: usize = HELD * PLANE as usize;
+/// Neighbouring positions in each lane: the fewest, which make a plane quickest, or the most, which waste least.
+pub const LEAST_HELD: usize = 2;
+pub const MOST_HELD: usize = 4;
+
 /// Positions whose states are right at the end of a chunk.
-pub const FRESH: usize = TILE - CHUNK;
-/// Frames whose emissions are fetched together.
-const GROUP: usize = 4;
+pub const fn fresh(held: usize) -> usize {
+    held * PLANE as usize - CHUNK
+}
 
 /// Bits of a position's note: its blank came from the label before; its label came from somewhere else; it may skip.
 pub const LEFT_LABEL: u32 = 1;
@@ -36,8 +37,8 @@ pub struct States {
 
 /// The lowest position of the tile that ends at `top`. It wraps round below zero.
 #[cube]
-pub fn tile_start(top: u32) -> u32 {
-    top + 1 - TILE as u32
+pub fn tile_start(top: u32, #[comptime] held: usize) -> u32 {
+    top + 1 - comptime![held as u32 * PLANE]
 }
 
 /// Writes the fresh states that `to` has room for. With `notes`, it instead writes a word for each step and lane to
@@ -54,13 +55,16 @@ pub fn advance<F: Real>(
     #[comptime] takes_notes: bool,
     #[comptime] source: Source,
 ) {
+    let held = comptime![if takes_notes { LEAST_HELD } else { source.held }];
+    // Frames whose emissions are fetched together.
+    let together = comptime![16 / held];
     let (lane, none) = (UNIT_POS_X % PLANE, constant::<f64>(f64::NEG_INFINITY));
-    let own = tile_start(top) + lane * HELD as u32;
-    let (mut blanks, mut labels) = (Array::<f64>::new(HELD), Array::<f64>::new(HELD));
-    let (mut classes, mut may_skip) = (Array::<u32>::new(HELD), Array::<bool>::new(HELD));
+    let own = tile_start(top, held) + lane * held as u32;
+    let (mut blanks, mut labels) = (Array::<f64>::new(held), Array::<f64>::new(held));
+    let (mut classes, mut may_skip) = (Array::<u32>::new(held), Array::<bool>::new(held));
     let mut class_before = job.class(sample, own - 1);
     #[unroll]
-    for k in 0..HELD {
+    for k in 0..held {
         let position = own + k as u32;
         let class = job.class(sample, position);
         may_skip[k] = class != class_before;
@@ -75,30 +79,32 @@ pub fn advance<F: Real>(
         }
     }
 
-    for group in 0..comptime![(CHUNK / GROUP) as u32].runtime() {
-        let (mut of_blank, mut of_labels) = (Array::<f64>::new(GROUP), Array::<f64>::new(comptime![GROUP * HELD]));
+    for group in 0..comptime![(CHUNK / together) as u32].runtime() {
+        let (mut of_blank, mut of_labels) =
+            (Array::<f64>::new(together), Array::<f64>::new(comptime![together * held]));
         #[unroll]
-        for step in 0..GROUP {
-            let frame = chunk * CHUNK as u32 + group * GROUP as u32 + step as u32;
-            of_blank[step] = job.emission::<F>(sample, frame, job.lattice.sizes.blank as u32, source);
+        for step in 0..together {
+            let frame = chunk * CHUNK as u32 + group * together as u32 + step as u32;
+            let row = job.row(sample, frame);
+            of_blank[step] = job.emission::<F>(sample, &row, job.lattice.sizes.blank as u32, source);
             #[unroll]
-            for k in 0..HELD {
-                of_labels[comptime![step * HELD + k]] = job.emission::<F>(sample, frame, classes[k], source);
+            for k in 0..held {
+                of_labels[comptime![step * held + k]] = job.emission::<F>(sample, &row, classes[k], source);
             }
         }
         #[unroll]
-        for step in 0..GROUP {
-            let mut before = select(lane == 0, none, shuffle::<f64>(labels[comptime![HELD - 1]], Lane::Below, 1u32));
+        for step in 0..together {
+            let mut before = select(lane == 0, none, shuffle::<f64>(labels[comptime![held - 1]], Lane::Below, 1u32));
             let mut note = 0u32;
             #[unroll]
-            for k in 0..HELD {
+            for k in 0..held {
                 let (blank, label) = (blanks[k], labels[k]);
                 let left_label = before > blank;
                 let into_blank = select(left_label, before, blank);
                 let coming = select(may_skip[k], into_blank, blank);
                 let entered = coming > label;
                 blanks[k] = into_blank + of_blank[step];
-                labels[k] = select(entered, coming, label) + of_labels[comptime![step * HELD + k]];
+                labels[k] = select(entered, coming, label) + of_labels[comptime![step * held + k]];
                 before = label;
                 if takes_notes {
                     let bits = u32::cast_from(left_label) * LEFT_LABEL
@@ -109,7 +115,7 @@ pub fn advance<F: Real>(
             }
             if takes_notes {
                 store::<u32>(
-                    notes + ((group * GROUP as u32 + step as u32) * PLANE + lane) as u64 * 4,
+                    notes + ((group * together as u32 + step as u32) * PLANE + lane) as u64 * 4,
                     note,
                     Space::Shared,
                 );
@@ -119,9 +125,9 @@ pub fn advance<F: Real>(
 
     if comptime![!takes_notes] {
         #[unroll]
-        for k in 0..HELD {
+        for k in 0..held {
             let position = own + k as u32;
-            if lane >= comptime![(CHUNK / HELD) as u32] && position >= to.first && position <= to.last {
+            if lane >= comptime![(CHUNK / held) as u32] && position >= to.first && position <= to.last {
                 let mut state = Vector::<f64, Const<2>>::new(blanks[k]);
                 state.insert(1usize, labels[k]);
                 store::<Vector<f64, Const<2>>>(to.address + position as u64 * 16, state, Space::Global);
