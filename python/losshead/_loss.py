@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from losshead import _native, _preference
+from losshead._errors import InputError
 from losshead._operator import LIBRARY, Operator, are_plain, as_operands, is_eager, is_transforming
 from losshead._preference import Preference
 
@@ -72,7 +73,11 @@ class Loss:
             return loss
         input = arguments[0]
         is_early = (
-            input.requires_grad and input.dtype in _UNROUNDED and arguments[1] != "none" and torch.is_grad_enabled()
+            input.requires_grad
+            and input.dtype in _UNROUNDED
+            and arguments[1] != "none"
+            and torch.is_grad_enabled()
+            and not _is_captured(input)
         )
         result: Tensor = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
         return result
@@ -98,15 +103,19 @@ def restore(ctx: Any) -> list[Any]:
 
 def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient that forward saved, times the upstream one and rounded once. At its last use it is overwritten."""
-    if not (is_eager() and are_plain((upstream,))):
-        return (gradient * upstream).to(dtype)
-    is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
-    if gradient.dtype is not dtype or is_kept or (upstream.is_cuda and torch.cuda.is_current_stream_capturing()):
-        result = torch.empty_like(gradient, dtype=dtype)
-        _native.scale_gradient(gradient, upstream, result)
-        return result
-    _native.scale_gradient(None, upstream, gradient)
-    return gradient
+    if is_eager() and are_plain((upstream,)):
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph() or _is_captured(upstream)
+        result = gradient if gradient.dtype is dtype and not is_kept else torch.empty_like(gradient, dtype=dtype)
+        try:
+            _native.scale_gradient(None if result is gradient else gradient, upstream, result)
+            return result
+        except InputError:
+            pass  # A saved-tensor hook may hand back another type or layout.
+    return (gradient * upstream).to(dtype)
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 # The next two have no `setup_context`, with which torch inspects the signature at each call.
@@ -125,7 +134,7 @@ class _Early(Function):
         input, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _Backward.apply(lambda *it: it[0] * it[1], gradient, upstream, input), None, None
-        return scaled(gradient, upstream, gradient.dtype), None, None
+        return scaled(gradient, upstream, upstream.dtype), None, None
 
 
 class _Late(Function):

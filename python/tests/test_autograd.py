@@ -166,3 +166,11 @@ def test_only_the_last_backward_may_scale_the_saved_gradient_in_place(device, ma
     ]
     for gradient, factor in zip(found, factors, strict=True):
         torch.testing.assert_close(gradient, expected * factor)
+
+
+@each_loss
+def test_a_hook_may_give_saved_tensors_other_strides(device, make):
+    batch = make(device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: torch.stack([it, it], -1), lambda it: it[..., 0]):
+        loss = batch.loss()
+    assert_near(torch.autograd.grad(loss * 2, batch.input)[0] / 2, batch.expected()[1])

@@ -96,15 +96,15 @@ fn alone(request: head::Request) -> Request {
     Request { loss: request.loss, gradient: request.input_gradient, upstream: request.upstream }
 }
 
-/// candle broadcasts slowly on the CPU, where the factor costs nothing to read.
-fn times(gradient: &Tensor, factor: &Tensor) -> Result<Tensor> {
-    if !factor.device().is_cpu() || factor.track_op() {
-        return gradient.broadcast_mul(factor);
-    }
-    match factor.to_dtype(DType::F64)?.to_scalar()? {
-        1.0 => Ok(gradient.clone()),
-        factor => gradient.affine(factor, 0.0),
-    }
+/// A gradient that forward computed, times the upstream one.
+fn scaled(gradient: &Tensor, upstream: &Tensor, dtype: DType) -> Result<Output> {
+    let mut result = Output::new("gradient", gradient.shape(), dtype, gradient.device())?;
+    let (source, factor) = (Input::new("gradient", gradient), Input::new("upstream", upstream));
+    let (source, factor, flat) = (source.view()?.skipping(0), factor.view()?, result.view()?.skipping(0));
+    with_stream(gradient.device(), Faults::Ignored, |stream| {
+        head::scale_gradient(Some(source), factor, flat, stream).map_err(Error::wrap)
+    })?;
+    Ok(result)
 }
 
 pub fn math_of(input: &Tensor) -> DType {
@@ -149,7 +149,7 @@ impl Criterion {
         let parameters = [linear.map(|it| it.weight), linear.and_then(|it| it.bias)];
         attach(loss, input, parameters, move |sources @ [input, weight, bias], upstream| {
             let gradients = if is_early {
-                let scaled = |it: &Tensor| times(it, upstream)?.to_dtype(input.dtype());
+                let scaled = |it: &Tensor| last(scaled(it, upstream, input.dtype())?, sources);
                 early.each_ref().map(|it| it.as_ref().map(scaled))
             } else {
                 let linear =

@@ -294,6 +294,12 @@ mod tests {
     }
 
     #[test]
+    fn the_sweep_asks_for_its_registers() {
+        let source = compile::source(CtcKernel::Sweep { math: DType::F32 }, 90).unwrap();
+        assert!(source.contains("__launch_bounds__(256, 2)"));
+    }
+
+    #[test]
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
         let mut kernels = HashSet::new();

@@ -4,9 +4,7 @@ use super::driver::{Handle, Owned, call};
 use super::library::{self, LibraryInfo, functions};
 use super::{Gpu, Queue};
 use crate::{DType, Error, Result};
-use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::LazyLock;
 
 functions!(Api in "cuDNN" {
@@ -36,16 +34,6 @@ pub fn cudnn() -> Result<&'static Cudnn> {
     LIBRARY.as_ref().map_err(Error::clone)
 }
 
-/// The file that a function was loaded from.
-fn file_of(function: *const c_void) -> Option<PathBuf> {
-    // SAFETY: zeros are a valid record. Success fills in a C string, which lasts while the library is loaded.
-    unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(function, &mut found) != 0)
-            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
-    }
-}
-
 impl Cudnn {
     fn load() -> Result<Self> {
         let missing = |name| {
@@ -57,7 +45,7 @@ impl Cudnn {
         let api = Api::load(library)?;
         // The front would look for this only at the first call, with no way to report its absence.
         // It must be the one beside the front: another cuDNN's may come first on the library path.
-        let beside = file_of(api.cudnnGetVersion as *const c_void).map(|front| front.with_file_name(ctc));
+        let beside = library::file_of(api.cudnnGetVersion as *const c_void).map(|front| front.with_file_name(ctc));
         beside.and_then(library::open).ok_or_else(|| missing(ctc))?;
         // SAFETY: it takes nothing.
         let version = unsafe { (api.cudnnGetVersion)() } as u32;

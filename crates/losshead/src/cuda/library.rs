@@ -4,7 +4,7 @@ use super::lock;
 use crate::{Error, Result};
 use libloading::Library;
 use std::env;
-use std::ffi::{CStr, OsStr, c_char};
+use std::ffi::{CStr, OsStr, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::Mutex;
 
@@ -79,6 +79,23 @@ fn is_loaded(name: &str) -> bool {
 #[cfg(not(unix))]
 fn is_loaded(_name: &str) -> bool {
     false
+}
+
+/// The file that a function was loaded from.
+#[cfg(unix)]
+pub fn file_of(function: *const c_void) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    // SAFETY: zeros are a valid record. Success fills in a C string, which lasts while the library is loaded.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &mut found) != 0)
+            .then(|| OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()).into())
+    }
+}
+
+#[cfg(not(unix))]
+pub fn file_of(_function: *const c_void) -> Option<PathBuf> {
+    None
 }
 
 /// The paths under `root` that match a pattern, the newest version first.

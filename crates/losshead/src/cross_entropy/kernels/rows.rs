@@ -110,7 +110,7 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant, #[comptime] is_
         own_top = top;
         own_sum = sum;
     }
-    if shelves {
+    if comptime![shelves && is_plain] {
         // The row that takes this one's place then starts from L2, and memory has work during the second pass.
         let next = member.row + job.wave as u32;
         let address = job.input.at(next / job.inner as u32, next % job.inner as u32);
