@@ -108,6 +108,8 @@ pub fn cudnn_treats_masks_and_poison_as_our_kernels_do(rig: &Rig) {
 pub fn cudnn_takes_long_targets_only_without_determinism(rig: &Rig) {
     let case = |labels| with_host_labels(Case::random(0, [400, 1, 30], labels));
     assert_refused(pinned(rig, true).try_run(&case(256)), "cuDNN's CTC takes up to 255 labels");
+    let longest = with_host_labels(Case::random(0, [1500, 1, 30], 1001));
+    assert_refused(pinned(rig, false).try_run(&longest), "cuDNN's CTC takes up to 1000 labels");
     for (labels, variant) in [(255, "deterministic"), (20, "nondeterministic"), (256, "nondeterministic")] {
         let lax = pinned(rig, labels == 255);
         let (sku, promise) = (lax.plan(&case(labels)).sku(), lax.plan(&case(labels)).precision_guarantee());
