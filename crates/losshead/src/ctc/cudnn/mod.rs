@@ -14,9 +14,8 @@ use crate::workspace::{Region, Regions};
 use crate::{DType, Error, Operation, Precision, Preference, Reduction, Result};
 use kernel::{Job, NO_PATH, PLANES, Phase, SettleKernel, UNITS};
 
-/// The most labels in a target: with the deterministic algorithm, and with the other. The other runs past the
-/// documented limit, and this is the most that it has been seen to handle.
-const MOST_LABELS: [usize; 2] = [255, 1000];
+/// The most labels in a target: with the deterministic algorithm, and with the other. cuDNN 9.19 refuses one more.
+const MOST_LABELS: [usize; 2] = [255, 2047];
 
 #[derive(Clone, Debug)]
 pub struct CudnnPlan {

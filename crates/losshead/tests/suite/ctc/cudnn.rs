@@ -108,8 +108,20 @@ pub fn cudnn_treats_masks_and_poison_as_our_kernels_do(rig: &Rig) {
 pub fn cudnn_takes_long_targets_only_without_determinism(rig: &Rig) {
     let case = |labels| with_host_labels(Case::random(0, [400, 1, 30], labels));
     assert_refused(pinned(rig, true).try_run(&case(256)), "cuDNN's CTC takes up to 255 labels");
-    let longest = with_host_labels(Case::random(0, [1500, 1, 30], 1001));
-    assert_refused(pinned(rig, false).try_run(&longest), "cuDNN's CTC takes up to 1000 labels");
+    let longest = |labels| with_host_labels(Case::random(0, [2600, 1, 30], labels));
+    assert_refused(pinned(rig, false).try_run(&longest(2048)), "cuDNN's CTC takes up to 2047 labels");
+    for (dtype, bound) in [(DType::F32, 5e-2), (DType::F64, 1e-3)] {
+        let mut case = longest(2047).with_dtype(dtype);
+        case.options.reduction = Reduction::Sum;
+        let (found, expected) = (pinned(rig, false).run(&case), case.expected());
+        assert!(
+            (found.loss[0] / expected.loss[0] - 1.0).abs() <= 1e-4,
+            "{:?}, expected {:?}",
+            found.loss,
+            expected.loss
+        );
+        assert!(found.gradient.iter().zip(&expected.gradient).all(|(a, b)| (a - b).abs() <= bound), "{dtype}");
+    }
     for (labels, variant) in [(255, "deterministic"), (20, "nondeterministic"), (256, "nondeterministic")] {
         let lax = pinned(rig, labels == 255);
         let (sku, promise) = (lax.plan(&case(labels)).sku(), lax.plan(&case(labels)).precision_guarantee());
