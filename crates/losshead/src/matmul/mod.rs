@@ -46,7 +46,7 @@ use std::num::NonZero;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 /// How many GPU plans [`multiply`] keeps. Each takes about two kilobytes of host memory for each part of its D.
-pub const CACHED_PLANS: usize = 8192;
+const CACHED_PLANS: usize = 8192;
 
 /// Computes D, with a plan and a workspace of its own. With a `tuned` preference, the first call at
 /// a new size may hold a race.

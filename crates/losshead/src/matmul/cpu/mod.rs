@@ -27,6 +27,8 @@ const FEW_ROWS: usize = 64;
 const NARROW_TILE: usize = 128;
 /// Terms that take as long as one element of a row-wise pass.
 const TERMS_PER_ELEMENT: usize = 16;
+/// Threads that share a tile need a pool and meet often, so each needs this many times the work.
+const HELPER_COST: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct CpuPlan {
@@ -60,10 +62,11 @@ impl CpuPlan {
         let panels = if widens { Some([panel(tile[0])?, panel(tile[1])?]) } else { None };
         let worker_bytes = if is_direct { 0 } else { regions.size() };
 
-        let threads = threads_for(terms / m.clamp(1, TERMS_PER_ELEMENT));
+        let elements = terms / m.clamp(1, TERMS_PER_ELEMENT);
+        let threads = threads_for(elements);
         let tiles = batch * m.div_ceil(tile[0]) * n.div_ceil(tile[1]);
         let workers = threads.min(tiles).min(limit / worker_bytes.max(1)).max(1);
-        let helpers = threads.div_ceil(workers);
+        let helpers = threads_for(elements / HELPER_COST).div_ceil(workers);
         Ok(Self { product, level, tile, by_column, sums, panels, worker_bytes, workers, helpers })
     }
 

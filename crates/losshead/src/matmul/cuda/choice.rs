@@ -91,6 +91,8 @@ fn partings(product: &Product, tactic: Tactic, room: usize) -> Result<Vec<Route>
 fn nanoseconds(step: &Step, precision: Precision) -> f64 {
     const LAUNCH: f64 = 3e3;
     const BYTES_PER_NANOSECOND: f64 = 3e3;
+    /// For each term of a sum, however small D is, in a kernel that the library likes for odd 16-bit matrices.
+    const ODD_TERM: f64 = 170.0;
     let count = |shape: [usize; 3]| shape.iter().map(|&size| size as f64).product::<f64>();
     let moving = |operand: Operand, shape| count(shape) * operand.dtype().size() as f64 / BYTES_PER_NANOSECOND;
     LAUNCH
@@ -108,11 +110,12 @@ fn nanoseconds(step: &Step, precision: Precision) -> f64 {
                 let (terms_per_nanosecond, slowdown) = match (on_tensor_cores, is_aligned) {
                     (true, true) => (3e5, 1.0),
                     (true, false) => (5e4, 3.0),
-                    (false, true) => (2.5e4, 1.0),
-                    (false, false) => (2.2e4, 1.2),
+                    (false, _) => (2.5e4, 1.0),
                 };
+                let is_odd = input.size() == 2 && parameters.matrices.iter().any(Matrix::is_odd);
+                let one_tile = if is_odd { call.k as f64 * ODD_TERM } else { 0.0 };
                 let bytes = moving(call.a.elements, [batch, m + n, call.k]) + moving(call.d, call.shape);
-                (count(call.shape) * call.k as f64 / terms_per_nanosecond).max(bytes * slowdown)
+                (count(call.shape) * call.k as f64 / terms_per_nanosecond).max(bytes * slowdown).max(one_tile)
             }
         }
 }
@@ -151,6 +154,13 @@ mod tests {
         assert!(outline(problem, Preference::default().with_workspace_limit(16 << 20)).1 > 0);
         problem.d.strides[1] = 50264;
         assert_eq!(outline(problem, Preference::default()).0, "50176 c 88 c");
+    }
+
+    #[test]
+    fn an_odd_size_is_staged_for_long_sums_on_tensor_cores_only() {
+        let outline = |dtype, [m, n, k]: [usize; 3]| outline(Problem::linear(dtype, m, n, k), Preference::default()).0;
+        assert_eq!(outline(DType::F16, [328, 69, 2744]), "c 72 c");
+        assert_eq!(outline(DType::F32, [1016, 80549, 828]), "80549");
     }
 
     #[test]

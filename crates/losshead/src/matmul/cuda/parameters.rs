@@ -83,6 +83,11 @@ impl Matrix {
     pub fn is_aligned(&self) -> bool {
         self.alignment == ALIGNMENT && ((self.leading | self.size[0]) * self.dtype.size()).is_multiple_of(ALIGNMENT)
     }
+
+    /// Whether a column may start or end within a pair of elements.
+    pub fn is_odd(&self) -> bool {
+        self.alignment < ALIGNMENT || (self.leading | self.size[0]) % 2 == 1
+    }
 }
 
 /// All that cuBLASLt's descriptors hold, but for addresses.
