@@ -102,7 +102,7 @@ fn scaled(gradient: &Tensor, upstream: &Tensor, dtype: DType) -> Result<Output> 
     let (source, factor) = (Input::new("gradient", gradient), Input::new("upstream", upstream));
     let (source, factor, flat) = (source.view()?.skipping(0), factor.view()?, result.view()?.skipping(0));
     with_stream(gradient.device(), Faults::Ignored, |stream| {
-        head::scale_gradient(Some(source), factor, flat, stream).map_err(Error::wrap)
+        losshead::scale_gradient(Some(source), factor, flat, stream).map_err(Error::wrap)
     })?;
     Ok(result)
 }

@@ -77,7 +77,17 @@ impl Stream {
     }
 
     /// Waits for queued work, and returns the first bad label or length that a kernel has met
-    /// since the last check. The stream stays usable.
+    /// since the last check. The stream stays usable. On the CPU the call itself fails, so this covers both:
+    ///
+    /// ```
+    /// use losshead::cross_entropy::{Batch, Options, loss};
+    /// use losshead::{Error, Stream, View};
+    ///
+    /// let batch = Batch { input: View::from(&[0.0f32; 2]), targets: View::from(&[7]), weights: None };
+    /// let stream = Stream::cpu();
+    /// let result = loss(&batch, Options::default(), (&mut [0.0f32]).into(), &stream).and_then(|()| stream.check());
+    /// assert!(matches!(result, Err(Error::InvalidSample { sample: 0, value: 7, .. })));
+    /// ```
     pub fn check(&self) -> Result {
         match &self.0 {
             Queue::Cpu => Ok(()),

@@ -39,6 +39,7 @@ mod error;
 pub mod head;
 mod loss;
 pub mod matmul;
+mod moves;
 pub mod multilabel_margin;
 mod plan;
 pub mod quantize;
@@ -48,6 +49,7 @@ mod tensor;
 pub mod tune;
 mod workspace;
 
+#[doc(inline)]
 pub use ctc::align;
 pub use device::{Allocator, Device, Stream};
 pub use dtype::{DType, Element};
@@ -55,5 +57,6 @@ pub use error::{Error, Fault, Result};
 pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use loss::{Loss, LossPlan, Request};
+pub use moves::scale_gradient;
 pub use plan::{Backend, Operation, Precision, PrecisionGuarantee, Preference, Reduction, Sku};
 pub use tensor::{View, ViewMut};

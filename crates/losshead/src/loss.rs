@@ -280,6 +280,18 @@ impl<L: Definition> LossPlan<L> {
 
     /// The easy call in full: one run, with a plan and a workspace of its own. With a `tuned`
     /// preference, the first call at a new size may hold a race.
+    ///
+    /// ```
+    /// use losshead::cross_entropy::{Batch, Options, Plan, Problem};
+    /// use losshead::{Preference, Request, Stream, View};
+    ///
+    /// let batch = Batch { input: View::from(&[0.0f32; 2]), targets: View::from(&[1]), weights: None };
+    /// let mut gradient = [0.0f32; 2];
+    /// let request = Request { loss: None, gradient: Some((&mut gradient).into()), upstream: Some(View::from(&[8.0f32])) };
+    /// Plan::once(Problem::of(&batch, Options::default())?, &batch, request, Preference::default(), &Stream::cpu())?;
+    /// assert_eq!(gradient, [4.0, -4.0]);
+    /// # Ok::<(), losshead::Error>(())
+    /// ```
     pub fn once(problem: L, batch: &L::Batch<'_>, request: Request, preference: Preference, stream: &Stream) -> Result {
         let Request { loss, gradient, upstream } = request;
         let plan = match preference.tuned {
@@ -289,6 +301,19 @@ impl<L: Definition> LossPlan<L> {
         };
         let bytes = plan.workspace_for(gradient.is_some());
         stream.with_workspace(bytes, |workspace| plan.run(batch, upstream, loss, gradient, workspace, stream))
+    }
+
+    /// What each loss's easy calls do.
+    pub(crate) fn easily(
+        problem: L,
+        batch: &L::Batch<'_>,
+        mut loss: ViewMut,
+        mut gradient: Option<ViewMut>,
+        stream: &Stream,
+    ) -> Result {
+        let request =
+            Request { loss: Some(loss.reborrow()), gradient: gradient.as_mut().map(ViewMut::reborrow), upstream: None };
+        Self::once(problem, batch, request, Preference::default(), stream)
     }
 
     fn run(

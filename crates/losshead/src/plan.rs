@@ -29,6 +29,17 @@ pub enum Precision {
 }
 
 /// What the caller asks of a plan.
+///
+/// ```
+/// use losshead::matmul::{Plan, Problem};
+/// use losshead::{DType, Device, Preference};
+///
+/// let frugal = Preference::default().with_workspace_limit(1 << 20);
+/// let plan = Plan::new(Problem::linear(DType::Bf16, 64, 4096, 256), Device::Cpu, frugal)?;
+/// assert!(plan.workspace_size() <= 1 << 20 && plan.precision_guarantee().deterministic);
+/// assert!(plan.sku().to_string().starts_with("matmul/bf16/"));
+/// # Ok::<(), losshead::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Preference {

@@ -85,6 +85,8 @@ impl fmt::Display for Knobs {
 pub struct CudaPlan {
     rows: RowPlan,
     shelved_rounds: usize,
+    /// Long rows that the GPU works on at once.
+    wave: usize,
     /// The tally and the rows.
     functions: [Function<EntropyKernel>; 2],
     total: Total,
@@ -124,7 +126,8 @@ impl CudaEngine<Problem> for CudaPlan {
         let (divisor, partial_sums) =
             (regions.add(&[size_of::<f64>()])?, regions.add(&[tally_cubes(problem.samples()), size_of::<f64>()])?);
         let functions = gpu.load(kernels(problem, &rows))?;
-        Ok(Self { rows, shelved_rounds, functions, total, divisor, partial_sums, workspace_size: regions.size() })
+        let wave = gpu.multiprocessors * (LONG_ROW_UNITS / rows.team).max(1);
+        Ok(Self { rows, shelved_rounds, wave, functions, total, divisor, partial_sums, workspace_size: regions.size() })
     }
 
     unsafe fn run(&self, problem: &Problem, run: &Run, queue: &Queue) -> Result {
@@ -146,7 +149,7 @@ impl CudaEngine<Problem> for CudaPlan {
             softcap: options.softcap.map_or(0, f64::to_bits),
             divisor_at: if is_mean { divisor as u64 } else { 0 },
             shelved_rounds: shelved_rounds as u64,
-            wave: (queue.gpu.multiprocessors * (LONG_ROW_UNITS / self.rows.team).max(1)) as u64,
+            wave: self.wave as u64,
             pass: Pass { settles_ignored: (table != 0).into(), is_unused: (!is_mean).into(), ..Pass::default() },
             teams: self.rows.teams(run.input, run.gradient),
             ledger: self.total.ledger(run.workspace),

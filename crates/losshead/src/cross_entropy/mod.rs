@@ -34,7 +34,7 @@ mod problem;
 
 pub use problem::{MAX_CLASSES, MAX_ROWS, Options, Problem};
 
-use crate::{LossPlan, Preference, Request, Result, Stream, View, ViewMut};
+use crate::{LossPlan, Result, Stream, View, ViewMut};
 
 /// A cross-entropy [`Problem`] made ready for one device.
 pub type Plan = LossPlan<Problem>;
@@ -53,18 +53,10 @@ pub struct Batch<'a> {
 
 /// Computes the loss, with a plan and a workspace of its own.
 pub fn loss(batch: &Batch, options: Options, loss: ViewMut, stream: &Stream) -> Result {
-    let request = Request { loss: Some(loss), ..Request::default() };
-    Plan::once(Problem::of(batch, options)?, batch, request, Preference::default(), stream)
+    Plan::easily(Problem::of(batch, options)?, batch, loss, None, stream)
 }
 
 /// Computes the loss and the gradient of its sum, with a plan and a workspace of its own.
-pub fn loss_and_gradient(
-    batch: &Batch,
-    options: Options,
-    mut loss: ViewMut,
-    mut gradient: ViewMut,
-    stream: &Stream,
-) -> Result {
-    let request = Request { loss: Some(loss.reborrow()), gradient: Some(gradient.reborrow()), upstream: None };
-    Plan::once(Problem::of(batch, options)?, batch, request, Preference::default(), stream)
+pub fn loss_and_gradient(batch: &Batch, options: Options, loss: ViewMut, gradient: ViewMut, stream: &Stream) -> Result {
+    Plan::easily(Problem::of(batch, options)?, batch, loss, Some(gradient), stream)
 }

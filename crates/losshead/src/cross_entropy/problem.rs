@@ -1,8 +1,9 @@
 //! What a cross-entropy call computes.
 
 use super::Batch;
-use crate::head::{Keep, Projected, Samples};
+use crate::head::{Projected, Samples};
 use crate::loss::Definition;
+use crate::moves::Keep;
 use crate::plan::check_limit;
 use crate::tensor::{Tensor, Wanted};
 use crate::{DType, Error, Loss, Operation, Reduction, Result, Stream, View};

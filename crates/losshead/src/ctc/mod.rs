@@ -36,6 +36,7 @@
 //! # Ok::<(), losshead::Error>(())
 //! ```
 
+#[doc(hidden)]
 pub mod align;
 #[cfg(feature = "cuda")]
 mod backends;
@@ -54,7 +55,7 @@ mod range;
 
 pub use problem::{InputKind, MAX_BATCH, MAX_COUNT, MAX_F32_LOSS, MAX_FRAMES, Options, Problem, Targets};
 
-use crate::{LossPlan, Preference, Request, Result, Stream, View, ViewMut};
+use crate::{LossPlan, Result, Stream, View, ViewMut};
 
 /// A CTC [`Problem`] made ready for one device. Its forward run stores no lattice.
 pub type Plan = LossPlan<Problem>;
@@ -75,18 +76,10 @@ pub struct Batch<'a> {
 
 /// Computes the loss, with a plan and a workspace of its own.
 pub fn loss(batch: &Batch, options: Options, loss: ViewMut, stream: &Stream) -> Result {
-    let request = Request { loss: Some(loss), ..Request::default() };
-    Plan::once(Problem::of(batch, options)?, batch, request, Preference::default(), stream)
+    Plan::easily(Problem::of(batch, options)?, batch, loss, None, stream)
 }
 
 /// Computes the loss and the gradient of its sum, with a plan and a workspace of its own.
-pub fn loss_and_gradient(
-    batch: &Batch,
-    options: Options,
-    mut loss: ViewMut,
-    mut gradient: ViewMut,
-    stream: &Stream,
-) -> Result {
-    let request = Request { loss: Some(loss.reborrow()), gradient: Some(gradient.reborrow()), upstream: None };
-    Plan::once(Problem::of(batch, options)?, batch, request, Preference::default(), stream)
+pub fn loss_and_gradient(batch: &Batch, options: Options, loss: ViewMut, gradient: ViewMut, stream: &Stream) -> Result {
+    Plan::easily(Problem::of(batch, options)?, batch, loss, Some(gradient), stream)
 }

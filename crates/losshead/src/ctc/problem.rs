@@ -2,8 +2,9 @@
 
 use super::Batch;
 use super::labels::Labels;
-use crate::head::{Keep, Projected, Samples};
+use crate::head::{Projected, Samples};
 use crate::loss::Definition;
+use crate::moves::Keep;
 use crate::plan::check_limit;
 use crate::tensor::Wanted;
 use crate::{DType, Error, Loss, Operation, Reduction, Result, Stream, View};

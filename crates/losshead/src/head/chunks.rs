@@ -1,6 +1,7 @@
 //! Which rows are kept, and how they are cut into chunks. All of this is on the host.
 
-use super::{Keep, Samples};
+use super::Samples;
+use crate::moves::Keep;
 use crate::{Result, Stream};
 use std::ops::Range;
 
@@ -51,6 +52,9 @@ impl Selection {
     fn from_integers(samples: Samples, grid @ [_, inner]: [usize; 2], integers: &[i64], ignored: Option<i64>) -> Self {
         let (mut table, mut places) = (Vec::new(), Vec::new());
         if samples == Samples::Rows {
+            if ignored.is_none_or(|ignored| !integers.contains(&ignored)) {
+                return Self::everything(samples, grid);
+            }
             table.extend((0..).zip(integers).filter(|(_, label)| Some(**label) != ignored).map(|(row, _)| row));
         } else {
             places.push(0);

@@ -2,13 +2,13 @@
 //! and its gradient, and multiply that back.
 
 use super::chunks::{Chunk, Selection};
-use super::layout::Places;
+use super::gain::Gain;
+use super::places::Places;
 use super::problem::Parameters;
-use super::steps::{Gain, Move};
-use super::{Keep, Plan, Projected, Samples, cpu};
-use crate::device::Queue;
+use super::{Plan, Projected, Samples};
 use crate::loss::{Run, Window};
 use crate::matmul::Terms;
+use crate::moves::{Keep, Move};
 use crate::tensor::Tensor;
 use crate::{DType, Device, Result, Stream};
 
@@ -44,7 +44,7 @@ impl<L: Projected> Call<'_, L> {
     pub unsafe fn run(&self) -> Result {
         let Plan { problem, layout, .. } = self.plan;
         let (grid, keep) = (problem.grid(), problem.loss.keep(&self.labels));
-        let mask = (!keep.tensor.on_host && self.stream.is_capturing()?).then_some(keep);
+        let mask = (!keep.tensor.on_host && (layout.is_brief || self.stream.is_capturing()?)).then_some(keep);
         // SAFETY: the caller vouches for the tensors, and the layout has room for all that the steps name.
         unsafe {
             let selection = match mask {
@@ -104,6 +104,7 @@ impl<L: Projected> Call<'_, L> {
             if self.layer.gradients[1].is_some() {
                 self.move_rows(Move::fill(shared.at.ones, [1, layout.capacity], 1.0))?;
             }
+            shared.at.paddings(layout.capacity, wants_gradient).try_for_each(|step| self.move_rows(step))?;
         }
         Ok(shared)
     }
@@ -126,27 +127,20 @@ impl<L: Projected> Call<'_, L> {
         shared.run.upstream = Some(Tensor { address, dtype: DType::F32, strides, ..shared.at.logits });
         shared.route.factor_at = to;
         // SAFETY: the caller's duty is the same.
-        unsafe {
-            match &self.stream.0 {
-                Queue::Cpu => cpu::find_gain(&step),
-                #[cfg(feature = "cuda")]
-                Queue::Cuda(queue) => queue.gpu.enter(|| super::cuda::find_gain(&step, queue))?,
-            }
-        }
-        Ok(())
+        unsafe { step.find(self.stream) }
     }
 
     unsafe fn solve(&self, shared: &Shared<L>, chunk: &Chunk, is_last: bool, has_sums: bool) -> Result {
         let (Plan { problem, layout, .. }, &Shared { ref at, run, window, route, mask }) = (self.plan, shared);
         let (rows, padded) = (chunk.rows.len(), layout.padded(chunk.rows.len()));
-        let route = Move { size: [rows, problem.hidden], sourced: rows, first: chunk.rows.start, ..route };
+        let size = [rows, problem.hidden];
+        let route = Move { size, sourced: size, first: chunk.rows.start, ..route };
         let window = Some(Window { first: chunk.samples.start, count: chunk.samples.len(), is_last, ..window });
         // SAFETY: the caller's duty is the same, and a chunk's rows are within the capacity.
         unsafe {
             if rows > 0 {
-                let size = [padded, problem.hidden];
                 self.move_rows(Move {
-                    size,
+                    size: [padded, at.depth],
                     gathers: true,
                     from: self.input,
                     to: at.features,
@@ -154,42 +148,27 @@ impl<L: Projected> Call<'_, L> {
                     factor_at: 0,
                     ..route
                 })?;
-                self.multiply(layout.forward(problem, at, padded))?;
+                self.multiply(at.forward(padded))?;
             }
             self.plan.loss.run_bound(&Run { window, ..run }, self.stream)?;
             if rows == 0 || run.gradient.is_none() {
                 return Ok(());
             }
-            self.move_rows(Move::fill(
-                at.logit_gradient.starting_at([0, rows, 0]),
-                [padded - rows, problem.classes()],
-                0.0,
-            ))?;
-            self.multiply(layout.backward(problem, at, padded, self.input_gradient.is_some(), has_sums))?;
+            // Without a bias, the logits of the rows that pad are zero already.
+            if !L::OVERWRITES || self.layer.bias.is_some() {
+                let first = at.logit_gradient.starting_at([0, rows, 0]);
+                self.move_rows(Move::fill(first, [padded - rows, problem.classes()], 0.0))?;
+            }
+            self.multiply(at.backward(padded, self.input_gradient.is_some(), has_sums))?;
             self.input_gradient.map_or(Ok(()), |to| self.move_rows(Move { from: at.feature_gradient, to, ..route }))
         }
     }
 
     /// Rounds the layer's gradients, once.
     unsafe fn finish(&self, shared: &Shared<L>, has_sums: bool) -> Result {
-        let (problem, factor_at) = (&self.plan.problem, shared.route.factor_at);
-        let sizes = [[problem.classes(), problem.hidden], [1, problem.classes()]];
-        for step in self.plan.layout.rest_copies(problem, &shared.at).filter(|_| has_sums) {
-            // SAFETY: the caller's duty is the same.
-            unsafe { self.move_rows(step) }?;
-        }
-        for ((given, sums), size) in self.layer.gradients.into_iter().zip(shared.at.layer.gradients).zip(sizes) {
-            let step = match given.zip(sums) {
-                Some((to, _)) if !has_sums => Move::fill(to, size, 0.0),
-                Some((to, from)) if from.dtype != to.dtype || factor_at != 0 => {
-                    Move { factor_at, ..Move::copy(from, to, size) }
-                }
-                _ => continue,
-            };
-            // SAFETY: the caller's duty is the same.
-            unsafe { self.move_rows(step) }?;
-        }
-        Ok(())
+        let mut steps = shared.at.deliveries(has_sums, shared.route.factor_at);
+        // SAFETY: the caller's duty is the same.
+        steps.try_for_each(|step| unsafe { self.move_rows(step) })
     }
 
     unsafe fn multiply(&self, mut products: impl Iterator<Item = Terms>) -> Result {

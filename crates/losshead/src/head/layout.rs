@@ -1,25 +1,28 @@
-//! A head's workspace, and the products that it makes of it.
+//! A head's workspace.
 
+use super::places::{Part, Places};
 use super::problem::{Parameters, Problem};
-use super::steps::Move;
 use super::{Projected, Samples};
-use crate::matmul::Terms;
 use crate::tensor::Tensor;
 use crate::workspace::{Region, Regions};
-use crate::{DType, Device, Preference, Result};
+use crate::{DType, Device, Precision, Preference, Result};
 
 /// Bytes for a chunk's rows, unless that is fewer than [`FULL_RATE_ROWS`]. Each chunk reads and writes the whole
 /// gradient of the weight.
 const CHUNK_BYTES: usize = 768 << 20;
 const FULL_RATE_ROWS: usize = 1024;
-/// Tensor cores want every size to be a multiple of this.
+/// Tensor cores want every size to be a multiple of this. cuBLASLt can be 50 times slower without.
 const GRANULE: usize = 8;
-/// Rows and odd classes are cut at multiples of this, which also keeps the number of plans small.
+/// A GPU's rows and odd classes are cut at multiples of this, which also keeps the number of plans small.
 const TILE: usize = 128;
 /// Rows of a chunk start at whole cache lines.
 const PITCH: usize = 128;
-/// Room for any algorithm that the tuner may find for a product.
-const RACE_BYTES: usize = 33 << 20;
+/// What cuBLASLt gets beyond the need of its favourite. Given only that, it picks another, which may not split a sum.
+const SPARE_BYTES: usize = 33 << 20;
+/// A weight of this many elements is copied in less time than three more products take to queue.
+const SMALL_WEIGHT: usize = 4 << 20;
+/// Terms in a product that take about 40 µs on tensor cores, and without them.
+const BRIEF_TERMS: [usize; 2] = [1 << 33, 1 << 30];
 
 /// A `[rows, columns]` tensor in the workspace.
 #[derive(Clone, Copy, Debug)]
@@ -33,34 +36,26 @@ struct Matrix {
 pub struct Layout {
     /// The most rows in a chunk.
     pub capacity: usize,
-    /// The classes before this go through one product, and any odd rest through another, since a product
-    /// of odd size would copy all its logits.
+    /// There is one chunk, and dropping rows from it would save less than waiting for their labels costs.
+    pub is_brief: bool,
+    /// A chunk's products have a multiple of this many rows.
+    row_step: usize,
+    /// Classes and features.
+    sizes: [usize; 2],
+    /// The classes before this are read in place. The *rest* are read from a copy, padded with zeros to these sizes.
     even_classes: usize,
+    rest_sizes: [usize; 2],
     pub loss: Region,
     pub table: Region,
     /// For f16: the reciprocal of the gain, then the upstream gradient times the gain.
     pub gain: Region,
-    /// Of the weight's and the bias's gradient, if those are narrower than their sums.
+    /// Of the weight's and the bias's gradient for the even classes, if those are narrower than their sums.
     sums: [Option<Matrix>; 2],
-    /// The same for the odd rest, with room for whole granules: cuBLASLt can be 50 times slower without. The classes
-    /// past the end get garbage.
-    rest_sums: [Matrix; 2],
+    rest: Parameters<Matrix>,
     /// Features, logits, their gradient, the features' gradient, and a row of ones.
     chunk: [Matrix; 5],
     pub products: Region,
     pub size: usize,
-}
-
-/// Where the products' tensors are in one run.
-pub struct Places {
-    pub features: Tensor,
-    pub logits: Tensor,
-    pub logit_gradient: Tensor,
-    pub feature_gradient: Tensor,
-    pub ones: Tensor,
-    rest_sums: [Tensor; 2],
-    /// Its gradients are where they are summed.
-    pub layer: Parameters<Tensor>,
 }
 
 impl Layout {
@@ -72,7 +67,9 @@ impl Layout {
         for_products: Preference,
         limit: usize,
     ) -> Result<Self> {
-        let with = |capacity, product_bytes| Self::with_sizes(problem, device, loss_bytes, capacity, product_bytes);
+        let with = |capacity, product_bytes| {
+            Self::with_sizes(problem, device, for_products.precision, [loss_bytes, product_bytes], capacity)
+        };
         let (rows, sample) = (problem.grid()[0] * problem.grid()[1], problem.sample_rows().max(1));
         let (least, fixed) = (sample.next_multiple_of(GRANULE), with(0, 0)?.size);
         let row_bytes = (with(TILE, 0)?.size - fixed) / TILE;
@@ -97,12 +94,18 @@ impl Layout {
     fn with_sizes<L: Projected>(
         problem: &Problem<L>,
         device: Device,
-        loss_bytes: usize,
+        precision: Precision,
+        [loss_bytes, product_bytes]: [usize; 2],
         capacity: usize,
-        product_bytes: usize,
     ) -> Result<Self> {
         let (dtype, classes, hidden, [outer, inner]) =
             (problem.loss.dtype(), problem.classes(), problem.hidden, problem.grid());
+        let on_tensor_cores =
+            device != Device::Cpu && (dtype.size() == 2 || (dtype, precision) == (DType::F32, Precision::Reduced));
+        let (even_classes, depth) = if on_tensor_cores { aligned_part(classes, hidden) } else { (classes, hidden) };
+        let rest_classes = (classes - even_classes).next_multiple_of(GRANULE);
+        let terms = (outer * inner).saturating_mul(classes).saturating_mul(hidden);
+
         let (math, mut regions) = (dtype.math(), Regions::default());
         let places = if L::SAMPLES == Samples::Sequences { outer + 1 } else { 0 };
         let table = regions.add(&[usize::from(device != Device::Cpu), outer * inner + places, size_of::<i64>()])?;
@@ -113,27 +116,34 @@ impl Layout {
             Ok(Matrix { region: regions.add(&[is_needed.into(), rows, pitch, dtype.size()])?, dtype, pitch })
         };
         let [of_weight, of_bias] = problem.layer.gradients;
-        let sums = [(of_weight, classes, hidden), (of_bias, 1, classes)].map(|(gradient, rows, columns)| {
+        let sums = [(of_weight, even_classes, hidden), (of_bias, 1, even_classes)].map(|(gradient, rows, columns)| {
             gradient.filter(|it| it.dtype != math).map(|_| matrix(true, math, rows, columns)).transpose()
         });
         let ([weight_sums, bias_sums], logits) = (sums, matrix(true, dtype, capacity, classes)?);
         let chunk = [
-            matrix(true, dtype, capacity, hidden)?,
+            matrix(true, dtype, capacity, depth)?,
             logits,
             if L::OVERWRITES { logits } else { matrix(problem.wants_gradient(), dtype, capacity, classes)? },
-            matrix(problem.wants_input_gradient, math, capacity, hidden)?,
+            matrix(problem.wants_input_gradient, math, capacity, depth)?,
             matrix(of_bias.is_some(), dtype, 1, capacity)?,
         ];
-        let is_odd = device != Device::Cpu && !classes.is_multiple_of(GRANULE);
-        let even_classes = if is_odd { classes / TILE * TILE } else { classes };
-        let rest_sums = [
-            matrix(is_odd && of_weight.is_some(), math, TILE, hidden)?,
-            matrix(is_odd && of_bias.is_some(), math, 1, TILE)?,
-        ];
+        let mut of_rest = |is_there: bool, dtype, rows, columns| is_there.then(|| matrix(true, dtype, rows, columns));
+        let rest = Parameters {
+            bias: of_rest(problem.layer.bias.is_some(), dtype, 1, rest_classes).transpose()?,
+            gradients: [
+                of_rest(of_weight.is_some(), math, rest_classes, depth).transpose()?,
+                of_rest(of_bias.is_some(), math, 1, rest_classes).transpose()?,
+            ],
+            weight: matrix(true, dtype, rest_classes, depth)?,
+        };
         Ok(Self {
-            rest_sums,
             capacity,
+            is_brief: outer * inner <= capacity && terms <= BRIEF_TERMS[usize::from(!on_tensor_cores)],
+            row_step: if device == Device::Cpu { 1 } else { TILE },
+            sizes: [classes, hidden],
             even_classes,
+            rest_sizes: [rest_classes, depth],
+            rest,
             loss,
             table,
             gain,
@@ -157,92 +167,45 @@ impl Layout {
             Tensor { address, dtype: storage.dtype, on_host, strides: storage.strides }
         });
         let places = self.places(layer, 0, on_host);
-        let backward = |adds| self.backward(problem, &places, self.capacity, problem.wants_input_gradient, adds);
-        let mut all = self.forward(problem, &places, self.capacity).chain(backward(false)).chain(backward(true));
-        let to_race = if preference.tuned && !on_host { RACE_BYTES.min(preference.workspace_room()) } else { 0 };
-        all.try_fold(to_race, |most, terms| Ok(terms.workspace_size(device, preference)?.max(most)))
+        let backward = |adds| places.backward(self.capacity, problem.wants_input_gradient, adds);
+        let mut all = places.forward(self.capacity).chain(backward(false)).chain(backward(true));
+        let most = all.try_fold(0, |most, terms| terms.workspace_size(device, preference).map(|it| it.max(most)))?;
+        let spare = if on_host { 0 } else { SPARE_BYTES.min(preference.workspace_room().saturating_sub(most)) };
+        Ok(most + spare)
     }
 
-    pub fn places(&self, mut layer: Parameters<Tensor>, workspace: usize, on_host: bool) -> Places {
-        let tensor = |Matrix { region, dtype, pitch }| Tensor {
+    pub fn places(&self, layer: Parameters<Tensor>, workspace: usize, on_host: bool) -> Places {
+        let tensor = |&Matrix { region, dtype, pitch }: &Matrix| Tensor {
             address: region.within(workspace),
             dtype,
             on_host,
             strides: [0, pitch, 1],
         };
-        for (gradient, sums) in layer.gradients.iter_mut().zip(self.sums) {
-            *gradient = gradient.map(|given| sums.map_or(given, tensor));
-        }
-        let [features, logits, logit_gradient, feature_gradient, ones] = self.chunk.map(tensor);
-        Places {
-            features,
-            logits,
-            logit_gradient,
-            feature_gradient,
-            ones,
-            rest_sums: self.rest_sums.map(tensor),
-            layer,
-        }
+        let gradients = [0, 1].map(|it| layer.gradients[it].map(|given| self.sums[it].as_ref().map_or(given, tensor)));
+        let even = Parameters { gradients, ..layer };
+        let mut rest = self.rest.map(tensor);
+        rest.gradients = [0, 1].map(|it| layer.gradients[it].and(rest.gradients[it]));
+        let [features, logits, logit_gradient, feature_gradient, ones] = self.chunk.each_ref().map(tensor);
+        let ([classes, hidden], [padded, depth], first) = (self.sizes, self.rest_sizes, self.even_classes);
+        let parts = [
+            Part { first: 0, classes: first, padded: first, layer: even },
+            Part { first, classes: classes - first, padded, layer: rest },
+        ];
+        Places { features, logits, logit_gradient, feature_gradient, ones, hidden, depth, layer, parts }
     }
 
     /// The rows that the products of a chunk have. Those past its own are zero.
     pub fn padded(&self, rows: usize) -> usize {
-        rows.next_multiple_of(TILE).min(self.capacity)
+        rows.next_multiple_of(self.row_step).max(TILE).min(self.capacity)
     }
+}
 
-    /// The first class and the number of them, for each product.
-    fn class_parts(&self, classes: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
-        [(0, self.even_classes), (self.even_classes, classes - self.even_classes)].into_iter().filter(|part| part.1 > 0)
-    }
-
-    /// The products that give a chunk's logits.
-    pub fn forward<L: Projected>(&self, problem: &Problem<L>, at: &Places, rows: usize) -> impl Iterator<Item = Terms> {
-        self.class_parts(problem.classes()).map(move |(first, classes)| Terms {
-            sizes: [rows, classes, problem.hidden],
-            a: at.features,
-            b: at.layer.weight.starting_at([0, first, 0]).swapping(1, 2),
-            d: at.logits.starting_at([0, 0, first]),
-            bias: at.layer.bias.map(|bias| bias.starting_at([0, 0, first])),
-            adds: false,
-        })
-    }
-
-    /// The products that take their gradient back. With `adds`, the layer's gradients already hold earlier chunks'.
-    pub fn backward<L: Projected>(
-        &self,
-        problem: &Problem<L>,
-        at: &Places,
-        rows: usize,
-        to_input: bool,
-        adds: bool,
-    ) -> impl Iterator<Item = Terms> {
-        self.class_parts(problem.classes()).flat_map(move |(first, classes)| {
-            let (hidden, gradient, [of_weight, of_bias]) =
-                (problem.hidden, at.logit_gradient.starting_at([0, 0, first]), at.layer.gradients);
-            let product = |sizes, a, b, d, adds| Terms { sizes, a, b, d, bias: None, adds };
-            let weight = at.layer.weight.starting_at([0, first, 0]);
-            let is_rest = first == self.even_classes;
-            let summed = if is_rest { classes.next_multiple_of(GRANULE) } else { classes };
-            let sums = |whole: Tensor, which: usize| if is_rest { at.rest_sums[which] } else { whole };
-            [
-                to_input.then(|| product([rows, hidden, classes], gradient, weight, at.feature_gradient, first > 0)),
-                of_weight
-                    .map(|d| product([summed, hidden, rows], gradient.swapping(1, 2), at.features, sums(d, 0), adds)),
-                of_bias.map(|d| product([1, summed, rows], at.ones, gradient, sums(d, 1), adds)),
-            ]
-            .into_iter()
-            .flatten()
-        })
-    }
-
-    /// What puts the sums of any odd rest with the others.
-    pub fn rest_copies<L: Projected>(&self, problem: &Problem<L>, at: &Places) -> impl Iterator<Item = Move> {
-        let (first, [of_weight, of_bias]) = (self.even_classes, at.layer.gradients);
-        let rest = problem.classes() - first;
-        let copies = [
-            of_weight.map(|to| Move::copy(at.rest_sums[0], to.starting_at([0, first, 0]), [rest, problem.hidden])),
-            of_bias.map(|to| Move::copy(at.rest_sums[1], to.starting_at([0, 0, first]), [1, rest])),
-        ];
-        copies.into_iter().flatten()
-    }
+/// The classes that tensor cores read in place, and the features with their padding.
+fn aligned_part(classes: usize, hidden: usize) -> (usize, usize) {
+    let even_classes = match (classes % GRANULE, hidden % GRANULE) {
+        (0, 0) => classes,
+        (_, 0) if classes * hidden > SMALL_WEIGHT => classes / TILE * TILE,
+        _ => 0,
+    };
+    (even_classes, hidden.next_multiple_of(GRANULE))
 }

@@ -22,23 +22,18 @@
 //! ```
 
 mod chunks;
-mod cpu;
-#[cfg(feature = "cuda")]
-mod cuda;
 mod driver;
-#[cfg(feature = "cuda")]
-mod kernels;
+mod gain;
 mod layout;
+mod places;
 mod plan;
 mod problem;
-mod scale;
-mod steps;
 
 pub use plan::Plan;
 pub use problem::Problem;
-pub use scale::scale_gradient;
 
 use crate::loss::Definition;
+use crate::moves::Keep;
 use crate::tensor::Tensor;
 use crate::{Operation, Preference, Result, Stream, View, ViewMut, cross_entropy, ctc};
 
@@ -125,13 +120,4 @@ pub(crate) enum Samples {
     Rows,
     /// The rows along the input's first dimension.
     Sequences,
-}
-
-/// The integers that say which rows count.
-#[derive(Clone, Copy)]
-pub(crate) struct Keep {
-    /// A label for each row, or a length for each sequence.
-    pub tensor: Tensor,
-    /// For labels, the one that drops its row.
-    pub ignored: Option<i64>,
 }

@@ -12,6 +12,21 @@ use crate::{
 
 /// A head's [`Problem`] made ready for one device. It is immutable, and any number of threads and
 /// streams may run it at once, each with its own workspace.
+///
+/// ```
+/// use losshead::head::{Layer, Plan, Problem, Request};
+/// use losshead::{Preference, Stream, View, cross_entropy};
+///
+/// let batch = cross_entropy::Batch { input: View::from(&[1.0f32, 2.0]), targets: View::from(&[0]), weights: None };
+/// let layer = Layer { weight: View::from(&[0.0f32; 8]).shaped([4, 2]), bias: None };
+/// let (stream, mut loss) = (Stream::cpu(), [0.0f32]);
+/// let mut request = Request { loss: Some((&mut loss).into()), ..Request::default() };
+/// let problem = Problem::of(cross_entropy::Problem::of(&batch, Default::default())?, layer, &mut request, &stream)?;
+/// let plan = Plan::new(problem, stream.device(), Preference::default())?;
+/// plan.run(&batch, layer, request, (&mut vec![0u8; plan.workspace_size()]).into(), &stream)?;
+/// assert_eq!(loss, [4f32.ln()]);
+/// # Ok::<(), losshead::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Plan<L: HeadLoss> {
     pub(super) problem: Problem<L>,
@@ -34,7 +49,10 @@ impl<L: HeadLoss> Plan<L> {
         preference.admit_workspace(plan.workspace_size())?;
         #[cfg(feature = "cuda")]
         if let crate::target::Target::Cuda(gpu) = plan.loss.target {
-            super::cuda::prepare(problem.loss.dtype(), gpu)?;
+            crate::moves::cuda::prepare(problem.loss.dtype(), gpu)?;
+            if problem.loss.dtype() == DType::F16 {
+                super::gain::cuda::prepare(gpu)?;
+            }
         }
         Ok(plan)
     }
@@ -81,8 +99,8 @@ impl<L: HeadLoss> Plan<L> {
 
     /// Computes what is requested, which may be less than was planned.
     ///
-    /// To drop rows, it waits for the stream and reads labels or lengths that are on a GPU. While a graph is being
-    /// captured it keeps every row instead, and masks those that do not count.
+    /// To drop rows, it waits for the stream and reads labels or lengths that are on a GPU. For a small problem, and
+    /// while a graph is being captured, it keeps every row instead, and masks those that do not count.
     pub fn run(
         &self,
         batch: &L::Batch<'_>,

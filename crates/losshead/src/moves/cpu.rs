@@ -1,6 +1,6 @@
-//! The small steps on the CPU.
+//! Moves on the CPU.
 
-use super::steps::{Gain, Move};
+use super::Move;
 use crate::DType;
 use crate::cpu::math::Real;
 use crate::cpu::row::Row;
@@ -35,52 +35,20 @@ unsafe fn move_some<F: Real>(step: &Move, rows: Range<usize>) {
             return;
         }
         for row in rows {
-            let is_sourced = row < step.sourced;
+            let is_sourced = row < step.sourced[0];
             let number = table_entry(if is_sourced { step.table } else { 0 }, step.first + row);
             let places = [(0, row), (number / step.inner, number % step.inner)];
             let [from, to] = if step.gathers { [places[1], places[0]] } else { places };
             for column in (0..columns).step_by(PIECE) {
                 let piece = |tensor: Tensor, (outer, inner)| Row::of(&tensor.starting_at([0, 0, column]), outer, inner);
                 let values = &mut values[..PIECE.min(columns - column)];
-                if is_sourced {
-                    piece(step.from, from).read(values);
-                } else {
-                    values.fill(F::of(step.filler.into()));
+                let sourced = if is_sourced { step.sourced[1].saturating_sub(column).min(values.len()) } else { 0 };
+                if sourced > 0 {
+                    piece(step.from, from).read(&mut values[..sourced]);
                 }
+                values[sourced..].fill(F::of(step.filler.into()));
                 piece(step.to, to).write(values, factor);
             }
         }
-    }
-}
-
-/// # Safety
-///
-/// As for [`move_rows`].
-pub unsafe fn find_gain(step: &Gain) {
-    // SAFETY: the caller vouches for the elements.
-    let value =
-        |tensor: Option<Tensor>, index| tensor.map_or(1.0, |tensor| unsafe { tensor.element::<f32>(index).read() });
-    let greatest = |(tensor, count): (Option<Tensor>, usize), labels: Option<(Tensor, usize, i64)>| {
-        let counts = |&index: &usize| {
-            let Some((labels, inner, ignored)) = labels else { return true };
-            // SAFETY: there is a label for each element.
-            ignored != unsafe { labels.integer(index / inner, index % inner) }
-        };
-        (0..count)
-            .filter(counts)
-            .map(|index| value(tensor, index).abs())
-            .filter(|it| it.is_finite())
-            .fold(0.0, f32::max)
-    };
-    // SAFETY: likewise.
-    unsafe {
-        let divisor = if step.divisor_at == 0 { 1.0 } else { pointer::<f64>(step.divisor_at).read() };
-        let room = step.headroom * (divisor as f32).abs()
-            / greatest(step.upstream, step.labels)
-            / greatest(step.weights, None);
-        let gain = f32::from_bits(f32::min(room.max(Gain::LEAST), 1.0 / Gain::LEAST).to_bits() & Gain::EXPONENT);
-        let to = pointer::<f32>(step.to);
-        to.write(1.0 / gain);
-        (0..step.upstream.1).for_each(|index| to.add(1 + index).write(value(step.upstream.0, index) * gain));
     }
 }

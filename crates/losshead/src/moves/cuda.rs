@@ -1,11 +1,14 @@
-//! Launches the small steps.
+//! Launches a move.
 
-use super::kernels::{GAIN_UNITS, GainJob, GainKernel, MoveJob, MoveKernel};
-use super::steps::{Gain, Move};
+use super::Move;
+use super::kernel::{MoveJob, MoveKernel};
 use crate::cuda::kernel::patch::{ITEMS, Patches};
-use crate::cuda::kernel::team::REDUCTION_BYTES;
-use crate::cuda::{Gpu, Launch, Queue};
+use crate::cuda::{Gpu, Queue};
 use crate::{DType, Result};
+
+/// Cubes for each multiprocessor where they may find nothing to do: starting one for each patch takes a fifth of
+/// the time of the copy.
+const IDLE_CUBES: u32 = 24;
 
 fn kernels(dtype: DType) -> [MoveKernel; 3] {
     let math = dtype.math();
@@ -14,9 +17,6 @@ fn kernels(dtype: DType) -> [MoveKernel; 3] {
 
 /// Compiles what a run on this type can need.
 pub fn prepare(dtype: DType, gpu: &Gpu) -> Result {
-    if dtype == DType::F16 {
-        gpu.load([GainKernel])?;
-    }
     if dtype == dtype.math() { gpu.load([kernels(dtype)[0]]).map(drop) } else { gpu.load(kernels(dtype)).map(drop) }
 }
 
@@ -25,11 +25,18 @@ pub fn prepare(dtype: DType, gpu: &Gpu) -> Result {
 /// The queue's context must be current, and the step's tensors and tables on its GPU must hold what it names.
 pub unsafe fn move_rows(step: &Move, queue: &Queue) -> Result {
     let [function] = queue.gpu.load([MoveKernel { from: step.from.dtype, to: step.to.dtype }])?;
-    let (patches, launch) = Patches::new([1, step.size[0], step.size[1]], ITEMS, false)?;
+    let (patches, mut launch) = Patches::new([1, step.size[0], step.size[1]], ITEMS, false)?;
+    let count = launch.blocks;
+    if step.only_scales() {
+        launch.blocks = count.min(IDLE_CUBES * queue.gpu.multiprocessors as u32);
+    }
     let ignored = step.mask.and_then(|mask| mask.ignored);
     let job = MoveJob {
         patches,
-        sourced: step.sourced as u64,
+        count: count.into(),
+        cubes: launch.blocks.into(),
+        sourced_rows: step.sourced[0] as u64,
+        sourced_columns: step.sourced[1] as u64,
         filler: step.filler.to_bits().into(),
         first: step.first as u64,
         table: step.table as u64,
@@ -41,32 +48,9 @@ pub unsafe fn move_rows(step: &Move, queue: &Queue) -> Result {
         has_labels: ignored.is_some().into(),
         ignored: ignored.unwrap_or(0) as u64,
         factor_at: step.factor_at as u64,
-        only_scales: step.only_scales().into(),
     };
     // SAFETY: the caller's duty is the same.
     unsafe { queue.launch(function, launch, &job) }
-}
-
-/// # Safety
-///
-/// As for [`move_rows`].
-pub unsafe fn find_gain(step: &Gain, queue: &Queue) -> Result {
-    let job = GainJob {
-        upstream: step.upstream.0.into(),
-        upstreams: step.upstream.1 as u64,
-        labels: step.labels.map(|(labels, ..)| labels).into(),
-        inner: step.labels.map_or(1, |(_, inner, _)| inner as u64),
-        ignored: step.labels.map_or(0, |(.., ignored)| ignored as u64),
-        weights: step.weights.0.into(),
-        classes: step.weights.1 as u64,
-        divisor_at: step.divisor_at as u64,
-        headroom: step.headroom.to_bits().into(),
-        to: step.to as u64,
-    };
-    // SAFETY: the caller's duty is the same.
-    unsafe {
-        queue.launch(queue.gpu.load([GainKernel])?[0], Launch::new(1, GAIN_UNITS as usize, 2 * REDUCTION_BYTES)?, &job)
-    }
 }
 
 #[cfg(test)]
@@ -79,6 +63,5 @@ mod tests {
     #[ignore = "needs NVRTC; scripts/check runs it"]
     fn every_variant_compiles_for_every_architecture() {
         assert_compile(DType::FLOATS.iter().flat_map(|&dtype| kernels(dtype)).collect::<HashSet<_>>());
-        assert_compile([GainKernel]);
     }
 }

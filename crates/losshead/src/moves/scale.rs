@@ -1,6 +1,6 @@
 //! The backward pass for a gradient that forward has computed.
 
-use super::steps::Move;
+use super::Move;
 use crate::target::Target;
 use crate::tensor::{Tensor, Wanted};
 use crate::{DType, Device, Preference, Result, Stream, View, ViewMut};
@@ -11,8 +11,7 @@ use crate::{DType, Device, Preference, Result, Stream, View, ViewMut};
 /// The tensors have one dimension, and `factor` one element. It and the source are f64 for an f64 gradient, else f32.
 ///
 /// ```
-/// use losshead::head::scale_gradient;
-/// use losshead::{Stream, View, bf16};
+/// use losshead::{Stream, View, bf16, scale_gradient};
 ///
 /// let mut gradient = [bf16::ZERO; 2];
 /// scale_gradient(Some(View::from(&[1.0f32, -3.0])), View::from(&[0.5f32]), (&mut gradient).into(), &Stream::cpu())?;

@@ -30,7 +30,7 @@ mod kernels;
 use crate::loss::Definition;
 use crate::plan::check_limit;
 use crate::tensor::{Tensor, Wanted};
-use crate::{DType, Error, Loss, LossPlan, Operation, Preference, Reduction, Request, Result, Stream, View, ViewMut};
+use crate::{DType, Error, Loss, LossPlan, Operation, Reduction, Result, Stream, View, ViewMut};
 
 /// The most rows in a problem.
 pub const MAX_ROWS: usize = 1 << 30;
@@ -129,18 +129,16 @@ impl Definition for Problem {
 
 /// Computes the loss, with a plan and a workspace of its own.
 pub fn loss(batch: &Batch, reduction: Reduction, loss: ViewMut, stream: &Stream) -> Result {
-    let request = Request { loss: Some(loss), ..Request::default() };
-    Plan::once(Problem::of(batch, reduction)?, batch, request, Preference::default(), stream)
+    Plan::easily(Problem::of(batch, reduction)?, batch, loss, None, stream)
 }
 
 /// Computes the loss and the gradient of its sum, with a plan and a workspace of its own.
 pub fn loss_and_gradient(
     batch: &Batch,
     reduction: Reduction,
-    mut loss: ViewMut,
-    mut gradient: ViewMut,
+    loss: ViewMut,
+    gradient: ViewMut,
     stream: &Stream,
 ) -> Result {
-    let request = Request { loss: Some(loss.reborrow()), gradient: Some(gradient.reborrow()), upstream: None };
-    Plan::once(Problem::of(batch, reduction)?, batch, request, Preference::default(), stream)
+    Plan::easily(Problem::of(batch, reduction)?, batch, loss, Some(gradient), stream)
 }

@@ -121,7 +121,10 @@ impl Header {
         if !(fits || (wanted.shape.is_empty() && shape == [1])) {
             let expected = match wanted.shape {
                 [] => "a single element".to_owned(),
-                other => format!("shape {other:?}"),
+                other => {
+                    let ones = other.iter().take_while(|&&size| size == 1).count();
+                    format!("shape {:?}", &other[ones.min(other.len().saturating_sub(shape.len().max(1)))..])
+                }
             };
             return Err(Error::invalid(name, format_args!("shape {shape:?}"), expected));
         }

@@ -46,6 +46,15 @@ enum Sink<'a> {
 ///
 /// `View::from` takes a slice, an array, a `Vec` or (with the `cudarc` feature) a `CudaSlice`
 /// or `CudaView`, and gives one dimension. [`View::shaped`] and [`View::strided`] give more.
+///
+/// ```
+/// use losshead::View;
+///
+/// let (frames, batch, classes) = (5, 2, 3);
+/// let batch_major = vec![0.0f32; batch * frames * classes];
+/// let input = View::from(&batch_major).strided([frames, batch, classes], [classes, frames * classes, 1]);
+/// assert_eq!(input.shape(), [5, 2, 3]);
+/// ```
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     header: Header,

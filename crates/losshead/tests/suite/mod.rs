@@ -12,6 +12,7 @@ pub mod entropy;
 pub mod head;
 pub mod margin;
 pub mod matmul;
+pub mod moves;
 mod rig;
 pub mod stress;
 pub mod tune;
@@ -117,8 +118,8 @@ macro_rules! everywhere {
                 entropy_of_many_rows_has_the_right_mean,
                 entropy_applies_upstream_before_rounding,
             }
+            moves::scale::{a_gradient_is_scaled_in_place_or_rounded_once}
             head::known::{
-                a_gradient_is_scaled_in_place_or_rounded_once,
                 head_sums_the_weight_gradient_in_f32,
                 head_keeps_small_and_large_terms_in_f16,
                 head_lets_no_other_upstream_gradient_swamp_a_row,
@@ -130,6 +131,7 @@ macro_rules! everywhere {
                 head_of_cross_entropy_matches_the_reference,
                 head_of_ctc_matches_the_reference,
                 head_with_long_rows_or_targets_matches_the_reference,
+                head_with_a_large_odd_weight_matches_the_reference,
             }
             matmul::known::{
                 matmul_of_f32_is_not_tf32,

@@ -107,31 +107,39 @@ impl CpuPlan {
         };
         // SAFETY: a table has an entry for each turn.
         let sample_of = |turn| unsafe { table_entry(window.table, turn) };
-        let solve = |part, turn: usize, scale| {
+        // Most batches have one dimension, and need no division.
+        let on_grid = |sample| if sample < inner { (0, sample) } else { (sample / inner, sample % inner) };
+        let place_of = |turn| if run.window.is_some() { (0, turn - window.first) } else { on_grid(turn) };
+        let labelled = |turn| {
             let sample = sample_of(turn);
-            let (outer, within) = (sample / inner, sample % inner);
-            let place = if run.window.is_some() { (0, turn - window.first) } else { (outer, within) };
+            let (outer, within) = on_grid(sample);
+            // SAFETY: the targets were bound to this grid.
+            (sample, unsafe { run.labels.targets.integer(outer, within) })
+        };
+        let solve = |part, turn: usize, scale| {
+            let (place, (_, label)) = (place_of(turn), labelled(turn));
             simd.vectorize(
                 // SAFETY: the run is bound, its labels were checked, and each row and part has one worker.
                 #[inline(always)]
                 || unsafe {
-                    let (label, buffers) =
-                        (run.labels.targets.integer(outer, within), self.buffers.map(|it| it.slice(part)));
+                    let buffers = self.buffers.map(|it| it.slice(part));
                     row::solve::<S, F::Native<S>>(simd, problem, run, place, label, scale, buffers)
                 },
             )
         };
-        let solve_tiles = |part, mut samples: Range<usize>, book: &Book| {
-            while !samples.is_empty() {
-                let (outer, first) = (samples.start / inner, samples.start % inner);
-                let rows = first..inner.min(first + samples.len());
-                samples.start += rows.len();
+        let solve_tiles = |part, mut turns: Range<usize>, book: &Book| {
+            while !turns.is_empty() {
+                let start = turns.start;
+                let (outer, first) = place_of(start);
+                let rows =
+                    first..if run.window.is_some() { first + turns.len() } else { inner.min(first + turns.len()) };
+                turns.start += rows.len();
                 simd.vectorize(
                     // SAFETY: as for a row, and at most a tile's samples come at once.
                     #[inline(always)]
                     || unsafe {
-                        let buffers = self.buffers.map(|it| it.slice(part));
-                        tile::solve::<S, F::Native<S>>(simd, problem, run, (outer, rows), book, buffers)
+                        let (buffers, in_lane) = (self.buffers.map(|it| it.slice(part)), |lane| labelled(start + lane));
+                        tile::solve::<S, F::Native<S>>(simd, problem, run, (outer, rows), in_lane, book, buffers)
                     },
                 );
             }

@@ -21,10 +21,11 @@ pub fn fits(problem: &Problem) -> bool {
 }
 
 pub fn suits(problem: &Problem, run: &Run) -> bool {
-    fits(problem) && run.window.is_none() && (problem.classes <= FEW_CLASSES || run.input.strides[2] != 1)
+    fits(problem) && (problem.classes <= FEW_CLASSES || run.input.strides[2] != 1)
 }
 
-/// Writes the gradients of some rows, if the run has them, and enters their losses.
+/// Writes the gradients of some rows of the input, if the run has them, and enters their losses. `sample_of` gives
+/// the sample and the label in each lane.
 ///
 /// # Safety
 ///
@@ -35,6 +36,7 @@ pub unsafe fn solve<S: Simd, V: Vector<S>>(
     problem: &Problem,
     run: &Run,
     (outer, rows): (usize, Range<usize>),
+    sample_of: impl Fn(usize) -> (usize, i64),
     book: &Book,
     [values, slopes, _]: [&mut [V::Element]; 3],
 ) {
@@ -43,11 +45,9 @@ pub unsafe fn solve<S: Simd, V: Vector<S>>(
     let plane = |tensor: Tensor, class| Row::of(&tensor.starting_at([outer, rows.start, class]).swapping(1, 2), 0, 0);
     // SAFETY: the caller vouches for the rows, and callers here for the class.
     let weight = |class| unsafe { weight_of::<V::Element>(run, class) };
-    let label = |lane| {
-        // SAFETY: likewise.
-        let label = unsafe { run.labels.targets.integer(outer, rows.start + lane) };
-        (label != options.ignore_index).then_some(label as usize)
-    };
+    let mut samples = [(0, 0); TILE];
+    samples[..count].iter_mut().enumerate().for_each(|(lane, sample)| *sample = sample_of(lane));
+    let label = |lane: usize| (samples[lane].1 != options.ignore_index).then_some(samples[lane].1 as usize);
     let (values, slopes) = (&mut values.as_chunks_mut::<TILE>().0[..classes], slopes.as_chunks_mut::<TILE>().0);
     for (class, line) in values.iter_mut().enumerate() {
         zero.store(line, vectors - 1);
@@ -89,7 +89,7 @@ pub unsafe fn solve<S: Simd, V: Vector<S>>(
     let weights = if smooths { (0..classes).map(weight).sum() } else { 0.0 };
     let [mut of_exponential, mut of_each, mut of_label] = [[of(0.0); TILE]; 3];
     for lane in 0..count {
-        let sample = outer * problem.rows[1] + rows.start + lane;
+        let sample = samples[lane].0;
         let Some(class) = label(lane) else {
             book.enter(sample, 0.0);
             continue;

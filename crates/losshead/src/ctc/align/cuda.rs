@@ -74,8 +74,8 @@ pub struct CudaPlan {
 }
 
 fn kernels(rows: &RowPlan, is_tabled: bool, held: usize) -> [AlignKernel; 3] {
-    let source = Source { dtype: rows.variant.dtype, is_tabled, held };
-    [AlignKernel::Emissions(rows.variant), AlignKernel::Path(source), AlignKernel::Verdict]
+    let source = Source { dtype: rows.variant.dtype, is_tabled };
+    [AlignKernel::Emissions(rows.variant), AlignKernel::Path(source, held), AlignKernel::Verdict]
 }
 
 impl CudaPlan {

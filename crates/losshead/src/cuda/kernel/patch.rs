@@ -53,9 +53,14 @@ pub struct Share {
 #[cube]
 impl Patches {
     pub fn share(&self, #[comptime] items: usize, #[comptime] by_column: bool) -> Share {
+        self.share_of(CUBE_POS_X, items, by_column)
+    }
+
+    /// For a cube that takes several patches.
+    pub fn share_of(&self, number: u32, #[comptime] items: usize, #[comptime] by_column: bool) -> Share {
         let (shift, across, down) = (self.shift as u32, self.across as u32, self.down as u32);
         let (near, far) = (UNIT_POS_X & ((1u32 << shift) - 1), UNIT_POS_X >> shift);
-        let (band, patch) = (CUBE_POS_X / across, CUBE_POS_X % across);
+        let (band, patch) = (number / across, number % across);
         let (neighbours, groups) = (1u32 << shift, comptime![UNITS as u32].runtime() >> shift);
         let items = comptime![items as u32];
         let row = if by_column { band % down * neighbours + near } else { band % down * groups + far };

@@ -71,6 +71,15 @@ pub fn head_with_long_rows_or_targets_matches_the_reference(rig: &Rig) {
     }
 }
 
+/// On tensor cores its first classes are read in place, and its last from a padded copy.
+pub fn head_with_a_large_odd_weight_matches_the_reference(rig: &Rig) {
+    let tokens = entropy::Case { dtype: DType::F16, ..entropy::Case::random(0, [1, 3, 65613]) };
+    let speech = ctc::Case::random(0, [3, 1, 65613], 2).with_dtype(DType::Bf16);
+    for (inner, is_wide) in [(Inner::Entropy(tokens), false), (Inner::Ctc(speech), true)] {
+        assert_matches(rig, &Case { is_wide, ..Case::random(0, inner, 64) });
+    }
+}
+
 pub fn head_of_thousands_of_rows_matches_the_reference_and_repeats(rig: &Rig) {
     for (dtype, classes) in [(DType::Bf16, 1001), (DType::F16, 520), (DType::F32, 777)] {
         let (mut tokens, speech) = (

@@ -79,18 +79,18 @@ impl Job {
     }
 }
 
-/// Where the path's emissions come from, and how many positions a lane takes through them.
+/// Where the path's emissions come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
     pub dtype: DType,
     pub is_tabled: bool,
-    pub held: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum AlignKernel {
     Emissions(RowVariant),
-    Path(Source),
+    /// With the positions in each lane.
+    Path(Source, usize),
     Verdict,
 }
 
@@ -98,7 +98,7 @@ impl AlignKernel {
     fn expand_in<F: Real>(&self, scope: &Scope, job: &JobExpand) {
         match *self {
             Self::Emissions(variant) => emissions::emissions::expand::<F>(scope, job, variant),
-            Self::Path(source) => path::path::expand::<F>(scope, job, source),
+            Self::Path(source, held) => path::path::expand::<F>(scope, job, source, held),
             Self::Verdict => verdict::verdict::expand(scope, job),
         }
     }
@@ -110,7 +110,7 @@ impl Kernel for AlignKernel {
     fn name(&self) -> &'static str {
         match self {
             Self::Emissions(_) => "losshead_align_emissions",
-            Self::Path(_) => "losshead_align_path",
+            Self::Path(..) => "losshead_align_path",
             Self::Verdict => "losshead_align_verdict",
         }
     }
@@ -118,14 +118,14 @@ impl Kernel for AlignKernel {
     fn max_block(&self) -> u32 {
         match self {
             Self::Emissions(_) => MAX_CUBE as u32,
-            Self::Path(_) => MOST_UNITS as u32,
+            Self::Path(..) => MOST_UNITS as u32,
             Self::Verdict => VERDICT_UNITS,
         }
     }
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {
         match *self {
-            Self::Emissions(RowVariant { dtype: DType::F64, .. }) | Self::Path(Source { dtype: DType::F64, .. }) => {
+            Self::Emissions(RowVariant { dtype: DType::F64, .. }) | Self::Path(Source { dtype: DType::F64, .. }, _) => {
                 self.expand_in::<f64>(scope, job)
             }
             _ => self.expand_in::<f32>(scope, job),

@@ -33,13 +33,22 @@ impl Goal {
     }
 
     /// The whole cube takes the states at one address through a chunk, to another.
-    fn sweep<F: Real>(&self, job: &Job, sample: &Sample, chunk: u32, from: u64, to: u64, #[comptime] source: Source) {
+    fn sweep<F: Real>(
+        &self,
+        job: &Job,
+        sample: &Sample,
+        chunk: u32,
+        addresses: (u64, u64),
+        #[comptime] source: Source,
+        #[comptime] held: usize,
+    ) {
+        let (from, to) = addresses;
         let (from, to) = (self.band(chunk, from), self.band(chunk + 1, to));
-        let fresh = comptime![fresh(source.held) as u32];
+        let fresh = comptime![fresh(held) as u32];
         let below_top =
             range_stepped(UNIT_POS_X / PLANE * fresh, to.last + 1 - to.first, job.units as u32 / PLANE * fresh);
         for distance in below_top {
-            advance::<F>(job, sample, chunk, to.last - distance, &from, &to, 0u64, false, source);
+            advance::<F>(job, sample, chunk, to.last - distance, &from, &to, 0u64, false, source, held);
         }
         sync_cube();
     }
@@ -75,7 +84,7 @@ impl Job {
 }
 
 #[cube]
-pub fn path<F: Real>(job: &Job, #[comptime] source: Source) {
+pub fn path<F: Real>(job: &Job, #[comptime] source: Source, #[comptime] held: usize) {
     let (sample, segment) = (job.lattice.sample(CUBE_POS_X), job.segment as u32);
     let (is_valid, fits) = survey(job, &sample);
     let failure = select(is_valid, constant::<f64>(f64::NEG_INFINITY), constant::<f64>(f64::NAN));
@@ -90,7 +99,14 @@ pub fn path<F: Real>(job: &Job, #[comptime] source: Source) {
     let end = Goal { position: sample.labels, chunks: sample.frames / CHUNK as u32 + 1 };
     let last_segment = (end.chunks - 1) / segment;
     for chunk in 0..last_segment * segment {
-        end.sweep::<F>(job, &sample, chunk, job.swept_at(&sample, chunk), job.swept_at(&sample, chunk + 1), source);
+        end.sweep::<F>(
+            job,
+            &sample,
+            chunk,
+            (job.swept_at(&sample, chunk), job.swept_at(&sample, chunk + 1)),
+            source,
+            held,
+        );
     }
 
     let (mut position, mut is_label) = (sample.labels, false.runtime());
@@ -103,9 +119,9 @@ pub fn path<F: Real>(job: &Job, #[comptime] source: Source) {
                 job,
                 &sample,
                 chunk,
-                job.replayed_at(&sample, chunk, &goal),
-                job.replayed_at(&sample, chunk + 1, &goal),
+                (job.replayed_at(&sample, chunk, &goal), job.replayed_at(&sample, chunk + 1, &goal)),
                 source,
+                held,
             );
         }
         if UNIT_POS_X < PLANE {
@@ -142,7 +158,7 @@ fn trace<F: Real>(
 ) -> (u32, bool) {
     let notes = shared_memory() + NOTES_OFFSET as u64;
     let from = Goal { position: top, chunks: chunk + 1 }.band(chunk, states);
-    advance::<F>(job, sample, chunk, top, &from, &from, notes, true, source);
+    advance::<F>(job, sample, chunk, top, &from, &from, notes, true, source, LEAST_HELD);
     sync_plane();
     let (mut position, mut is_label, mut own) = (top, ends_on_label, sample.labels);
     for later in 0..CHUNK as u32 {

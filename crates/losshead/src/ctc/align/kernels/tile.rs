@@ -54,8 +54,8 @@ pub fn advance<F: Real>(
     notes: u64,
     #[comptime] takes_notes: bool,
     #[comptime] source: Source,
+    #[comptime] held: usize,
 ) {
-    let held = comptime![if takes_notes { LEAST_HELD } else { source.held }];
     // Frames whose emissions are fetched together.
     let together = comptime![16 / held];
     let (lane, none) = (UNIT_POS_X % PLANE, constant::<f64>(f64::NEG_INFINITY));
