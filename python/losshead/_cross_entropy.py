@@ -28,21 +28,23 @@ def _apply(
     loss: Callable[..., Tensor], rows: Tensor, reduction: str, target: Tensor, weight: Tensor | None, *options: Any
 ) -> Tensor:
     """`rows` has its classes or features last."""
-    if target.is_floating_point():
-        raise invalid("target", f"type {target.dtype}", "class indices: probabilities are not supported")
-    shape = rows.shape[:-1]
-    if target.shape != shape and (shape or target.shape != (1,)):
-        raise invalid("target", f"shape {list(target.shape)}", f"shape {list(shape)}")
+    if target.dtype is not torch.int64:
+        if target.is_floating_point():
+            raise invalid("target", f"type {target.dtype}", "class indices: probabilities are not supported")
+        target = target.long() if target.dtype is torch.uint8 else target
     if weight is not None:
         require_tensors(weight=weight)
         refuse_gradients("class weights get none", weight=weight)
         weight = weight.to(math_dtype(rows))
-    if target.dtype is torch.uint8:
-        target = target.long()
+    if rows.ndim == 2 and target.ndim == 1:
+        return loss(rows, reduction, target, weight, *options)
+    shape = rows.shape[:-1]
+    if target.shape != shape and (shape or target.shape != (1,)):
+        raise invalid("target", f"shape {list(target.shape)}", f"shape {list(shape)}")
     if len(shape) > 2:
         rows, target = rows.flatten(1, -2), target.flatten(1)
     losses = loss(rows, reduction, target, weight, *options)
-    return losses.view(shape) if reduction == "none" and len(shape) != 1 else losses
+    return losses.view(shape) if reduction == "none" else losses
 
 
 def cross_entropy(
@@ -78,7 +80,7 @@ def cross_entropy(
     require_tensors(input=input, target=target)
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    rows = input if input.dim() <= 2 else input.movedim(1, -1)
+    rows = input if input.ndim <= 2 else input.movedim(1, -1)
     return _apply(_ENTROPY, rows, reduction, target, weight, ignore_index, label_smoothing, z_loss, softcap)
 
 

@@ -17,7 +17,8 @@ from losshead._operator import LIBRARY, Operator, autocast_dtype, cast
 
 def _spread(wants: list[bool], gradients: Any) -> list[Tensor | None]:
     """The weight's, the bias's and the input's, from those that were wanted."""
-    return [gradients[sum(wants[:index])] if is_wanted else None for index, is_wanted in enumerate(wants)]
+    found = iter(gradients)
+    return [next(found) if is_wanted else None for is_wanted in wants]
 
 
 def _refuse_backward(ctx: Any, *upstream: Any) -> None:
@@ -56,12 +57,15 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, wants: list[bool], narrow: torch.dtype | None, *given: Any) -> Tensor:
-        arguments = *(cast(it, narrow) for it in given[:3]), *given[3:]
+        arguments = given if narrow is None else (*(cast(it, narrow) for it in given[:3]), *given[3:])
         ctx.operator, ctx.wants, ctx.is_reduced, ctx.count = operator, wants, given[3] != "none", len(given)
         ctx.limit = _preference.workspace_limit()
         ctx.dtypes = [None if it is None else it.dtype for it in given[:3]]
         outputs: list[Tensor] = operator(None, ctx.limit, wants if ctx.is_reduced else [False] * 3, *arguments)
-        save(ctx, tuple(outputs[1:]) if ctx.is_reduced else arguments)
+        if ctx.is_reduced:
+            ctx.save_for_backward(*outputs[1:])
+        else:
+            save(ctx, arguments)
         return outputs[0]
 
     @staticmethod
@@ -69,7 +73,7 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError(NO_DOUBLE_BACKWARD)
         if ctx.is_reduced:
-            pairs = zip(_spread(ctx.wants, restore(ctx)), ctx.dtypes, strict=True)
+            pairs = zip(_spread(ctx.wants, ctx.saved_tensors), ctx.dtypes, strict=True)
             gradients = [None if it is None else scaled(it, upstream, dtype) for it, dtype in pairs]
         else:
             gradients = _spread(ctx.wants, ctx.operator(upstream, ctx.limit, ctx.wants, *restore(ctx))[1:])

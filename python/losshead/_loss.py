@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from losshead import _native, _preference
-from losshead._errors import InputError
-from losshead._operator import LIBRARY, Operator, are_plain, as_operands, is_eager, is_transforming
+from losshead._errors import is_capturing
+from losshead._operator import LIBRARY, Operator, as_operands, is_direct, is_transforming
 from losshead._preference import Preference
 
 # A head's weight and bias, and their gradients.
@@ -19,6 +19,9 @@ Layer = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 Call = tuple[Tensor | None, Tensor | None, Tensor | None, bool, Layer | None]
 # A gradient of these types can be scaled later, and still be rounded only as its type is.
 _UNROUNDED = torch.float32, torch.float64
+_NARROW = torch.float16, torch.bfloat16
+# Up to this many 16-bit elements, on the CPU and on a GPU, widening them takes less time than a second pass.
+_MOST_WIDENED = 1 << 16, 1 << 22
 NO_DOUBLE_BACKWARD = "losshead's losses have no double backward"
 
 
@@ -47,9 +50,8 @@ class Loss:
         def new_loss(input: Tensor, reduction: str, *_: Any) -> Tensor:
             return input.new_empty(samples(input.shape) if reduction == "none" else (), dtype=math_dtype(input))
 
-        def fill_loss(outputs: Tensor | tuple[Tensor, Tensor], *arguments: Any) -> None:
-            loss, gradient = outputs if isinstance(outputs, tuple) else (outputs, None)
-            run((loss, gradient, None, is_in_backward(), None), _preference.current(), arguments)
+        def fill_loss(loss: Tensor, *arguments: Any) -> None:
+            run((loss, None, None, is_in_backward(), None), _preference.current(), arguments)
 
         def new_gradient(_upstream: Tensor, input: Tensor, *_: Any) -> Tensor:
             return torch.empty_like(input)
@@ -67,19 +69,21 @@ class Loss:
         torch.library.register_autograd(self.backward.registered, _Backward.backward, lib=LIBRARY)
 
     def __call__(self, *arguments: Any) -> Tensor:
-        if not (is_eager() and are_plain(arguments)):
+        if not is_direct(arguments):
             apply = partial(_Transformed.apply, self) if is_transforming() else self.forward.registered
             loss: Tensor = apply(*as_operands(arguments))
             return loss
         input = arguments[0]
         is_early = (
             input.requires_grad
-            and input.dtype in _UNROUNDED
+            and (
+                input.dtype in _UNROUNDED or (input.dtype in _NARROW and input.numel() <= _MOST_WIDENED[input.is_cuda])
+            )
             and arguments[1] != "none"
             and torch.is_grad_enabled()
-            and not _is_captured(input)
+            and not (input.is_cuda and is_capturing())
         )
-        result: Tensor = (_Early.apply if is_early else _Late.apply)(input, self, arguments)
+        result: Tensor = (_apply_early if is_early else _apply_late)(input, self, arguments)
         return result
 
     def gradients(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,19 +107,18 @@ def restore(ctx: Any) -> list[Any]:
 
 def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient that forward saved, times the upstream one and rounded once. At its last use it is overwritten."""
-    if is_eager() and are_plain((upstream,)):
-        is_kept = torch._C._autograd._get_current_graph_task_keep_graph() or _is_captured(upstream)
+    if is_direct((gradient, upstream)):
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph() or (upstream.is_cuda and is_capturing())
         result = gradient if gradient.dtype is dtype and not is_kept else torch.empty_like(gradient, dtype=dtype)
-        try:
-            _native.scale_gradient(None if result is gradient else gradient, upstream, result)
+        if _native.scale_gradient(None if result is gradient else gradient, upstream, result):
             return result
-        except InputError:
-            pass  # A saved-tensor hook may hand back another type or layout.
     return (gradient * upstream).to(dtype)
 
 
-def _is_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def _direct_apply(function: type[Function]) -> Callable[..., Any]:
+    """`apply` without its Python wrapper, which only deals with what `is_direct` has ruled out."""
+    apply: Callable[..., Any] = super(Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 # The next two have no `setup_context`, with which torch inspects the signature at each call.
@@ -124,17 +127,25 @@ class _Early(Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, loss: Loss, arguments: tuple[Any, ...]) -> Tensor:
-        outputs = input.new_empty(()), torch.empty_like(input)
-        loss.forward.complete(outputs, arguments)
-        ctx.save_for_backward(input, outputs[1])
-        return outputs[0]
+        wide = input
+        if input.dtype in _NARROW:
+            wide = input.float()
+            arguments = wide, *arguments[1:]
+        result, gradient = wide.new_empty(()), torch.empty_like(wide)
+        try:
+            loss.run((result, gradient, None, is_in_backward(), None), _preference.current(), arguments)
+        except TypeError:
+            loss.forward.check_scalars(arguments)
+            raise
+        ctx.save_for_backward(input, gradient)
+        return result
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         input, gradient = ctx.saved_tensors
         if torch.is_grad_enabled():
             return _Backward.apply(lambda *it: it[0] * it[1], gradient, upstream, input), None, None
-        return scaled(gradient, upstream, upstream.dtype), None, None
+        return scaled(gradient, upstream, input.dtype), None, None
 
 
 class _Late(Function):
@@ -148,9 +159,10 @@ class _Late(Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if not torch.is_grad_enabled() and is_eager() and are_plain((upstream,)):
-            return ctx.loss.backward.compute(upstream, *restore(ctx)), None, None
         return ctx.loss.gradients(ctx, upstream)[0], None, None
+
+
+_apply_early, _apply_late = _direct_apply(_Early), _direct_apply(_Late)
 
 
 class _Transformed(Function):

@@ -34,7 +34,7 @@ def multilabel_margin_loss(
     require_tensors(input=input, target=target)
     if size_average is not None or reduce is not None:
         reduction = legacy_get_string(size_average, reduce)
-    return _MARGIN(input if input.dim() else input[None], reduction, target if target.dim() else target[None])
+    return _MARGIN(input if input.ndim else input[None], reduction, target if target.ndim else target[None])
 
 
 class MultiLabelMarginLoss(torch.nn.MultiLabelMarginLoss):

@@ -10,9 +10,12 @@ from losshead import _native, _preference
 from losshead._errors import invalid, require_tensors
 from losshead._operator import Operator, autocast_dtype, cast, refuse_gradients
 
+_TENSORS = "a", "b", "c", "bias", "scale_a", "scale_b", "scale_out", "amax"
+
 
 def _allocate(a: Tensor, b: Tensor, c: Tensor | None, dtype: torch.dtype, has_amax: bool, *_: Any) -> list[Tensor]:
-    product = a.new_empty((*(a.shape[:-2] or b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype=dtype)
+    (*of_a, m, _k), (*of_b, _k, n) = a.shape, b.shape
+    product = a.new_empty((*(of_a or of_b), m, n), dtype=dtype)
     return [product, a.new_empty((), dtype=torch.float32)] if has_amax else [product]
 
 
@@ -105,17 +108,19 @@ def matmul(
         scale_out: One float32 that an FP8 result is multiplied by before it is rounded.
         amax: One float32 that receives the greatest magnitude, before `scale_out` and rounding.
     """
-    given = dict(a=a, b=b, c=c, bias=bias, scale_a=scale_a, scale_b=scale_b, scale_out=scale_out, amax=amax)
-    require_tensors(**{name: it for name, it in given.items() if it is not None or name in "ab"})
-    refuse_gradients("`matmul` is for inference", **given)
-    if a.dim() == 0 or b.dim() < 2:
+    for name, tensor in zip(_TENSORS, (a, b, c, bias, scale_a, scale_b, scale_out, amax), strict=True):
+        if (tensor is not None or name in "ab") and (not isinstance(tensor, Tensor) or tensor.requires_grad):
+            require_tensors(**{name: tensor})
+            refuse_gradients("`matmul` is for inference", **{name: tensor})
+    ranks = a.dim(), b.dim()
+    if ranks[0] == 0 or ranks[1] < 2:
         raise invalid("a, b", f"shapes {list(a.shape)} and {list(b.shape)}", "[..., m, k] and [..., k, n]")
     if amax is not None and (amax.numel() != 1 or amax.dtype is not torch.float32):
         raise invalid("amax", f"shape {list(amax.shape)} of {amax.dtype}", "a single float32")
     if (narrow := autocast_dtype(a)) is not None:
         a, b = cast(a, narrow), cast(b, narrow)
     shape = None
-    if a.dim() != 2 or b.dim() != 2 or c is not None:
+    if ranks != (2, 2) or c is not None:
         try:
             batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
             shape = *batch, *a.shape[-2:-1], b.shape[-1]

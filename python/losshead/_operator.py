@@ -5,8 +5,10 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from losshead._errors import InputError, invalid
+from losshead import _native
+from losshead._errors import invalid
 
 LIBRARY = torch.library.Library("losshead", "DEF")
 _AUTOCAST = torch.float32, torch.float16, torch.bfloat16
@@ -14,33 +16,14 @@ _AUTOCAST = torch.float32, torch.float16, torch.bfloat16
 _SCALARS: dict[str, type] = {"str": str, "int": SupportsIndex, "float": SupportsFloat}
 
 
-def is_eager() -> bool:
-    """Whether nothing is tracing or transforming the call."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
+def is_direct(arguments: tuple[Any, ...]) -> bool:
+    """Whether the call may go round the dispatcher."""
+    return not is_compiling() and _native.is_direct(arguments)
 
 
 def is_transforming() -> bool:
     """Whether this is an eager call within `torch.func`."""
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-
-
-def are_plain(arguments: tuple[Any, ...]) -> bool:
-    """Whether each tensor's values are what its memory holds."""
-    for argument in arguments:
-        if isinstance(argument, Tensor) and (
-            type(argument) not in (Tensor, torch.nn.Parameter)
-            or argument.is_meta
-            or argument.is_neg()
-            or argument._is_zerotensor()
-            or not torch._C._has_storage(argument)
-        ):
-            return False
-    return True
+    return not is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 def as_operands(arguments: tuple[Any, ...]) -> list[Any]:
@@ -54,7 +37,7 @@ def as_tensor(lengths: tuple[int, ...]) -> Tensor:
 
 def autocast_dtype(input: Tensor) -> torch.dtype | None:
     """The type that autocast gives the factors of a product, if it is on."""
-    is_on = not input.is_meta and torch.is_autocast_enabled(input.device.type)
+    is_on = torch._C._is_any_autocast_enabled() and not input.is_meta and torch.is_autocast_enabled(input.device.type)
     return torch.get_autocast_dtype(input.device.type) if is_on else None
 
 
@@ -64,9 +47,10 @@ def cast(factor: Any, dtype: torch.dtype | None) -> Any:
     return factor.to(dtype) if is_eligible else factor
 
 
-def _is_misaligned(argument: object) -> bool:
+def _aligned(argument: Any) -> Any:
     """Tensors that are mapped from a file, as pretrained weights are, can start at any byte."""
-    return isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0
+    is_misaligned = isinstance(argument, Tensor) and argument.data_ptr() % argument.element_size() != 0
+    return argument.clone() if is_misaligned else argument
 
 
 class Operator:
@@ -75,23 +59,17 @@ class Operator:
     def __init__(self, schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> None:
         self.allocate, self.fill = allocate, fill
         name = LIBRARY.define(schema, tags=torch.Tag.pt2_compliant_tag)
-        LIBRARY.impl(name, self.compute, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, lambda *arguments: self.compute(*map(_aligned, arguments)), "CompositeExplicitAutograd")
         self.registered = getattr(torch.ops.losshead, name).default
         torch.library.register_fake(self.registered, self.pretend, lib=LIBRARY)
 
     def compute(self, *arguments: Any) -> Any:
-        return self.complete(self.allocate(*arguments), arguments)
-
-    def complete(self, outputs: Any, arguments: tuple[Any, ...]) -> Any:
+        outputs = self.allocate(*arguments)
         try:
             self.fill(outputs, *arguments)
         except TypeError:
             self.check_scalars(arguments)
             raise
-        except InputError:
-            if not any(map(_is_misaligned, arguments)):
-                raise
-            self.fill(outputs, *(it.clone() if _is_misaligned(it) else it for it in arguments))
         return outputs
 
     def check_scalars(self, arguments: tuple[Any, ...]) -> None:
@@ -112,7 +90,7 @@ class Operator:
         return outputs
 
     def __call__(self, *arguments: Any) -> Any:
-        if is_eager() and are_plain(arguments):
+        if is_direct(arguments):
             return self.compute(*arguments)
         return self.registered(*as_operands(arguments))
 

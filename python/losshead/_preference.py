@@ -28,7 +28,7 @@ def current() -> Preference:
 
 
 def for_products(dtype: torch.dtype) -> Preference:
-    if dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    if dtype is torch.float32 and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32":
         return current()._replace(reduced_precision=True)
     return current()
 

@@ -12,6 +12,8 @@ use std::sync::OnceLock;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const PINNED: i32 = 3;
+/// Host memory that is quicker to clear than to ask torch for.
+const SMALL_BYTES: usize = 32 << 10;
 
 #[repr(C)]
 pub struct Description {
@@ -98,6 +100,9 @@ impl Allocator for Exchange {
             // SAFETY: the slot is the string below, and the message is a C string.
             unsafe { *slot.cast::<String>() = CStr::from_ptr(message).to_string_lossy().into() };
         }
+        if device == Device::Cpu && bytes <= SMALL_BYTES {
+            return run((&mut vec![0u8; bytes]).into());
+        }
         let (device_type, ordinal) = if let Device::Cuda(ordinal) = device { (CUDA, ordinal as i32) } else { (CPU, 0) };
         let mut wanted = Description {
             data: ptr::null_mut(),
@@ -136,6 +141,11 @@ impl Allocator for Exchange {
 impl Description {
     pub fn address(&self) -> usize {
         self.data.expose_provenance() + self.byte_offset as usize
+    }
+
+    /// Whether it is at an address that the library can read. One that is mapped from a file can start at any byte.
+    pub fn is_in_memory(&self) -> bool {
+        self.device().is_some() && self.address() != 0 && self.address().is_multiple_of(usize::from(self.bits / 8))
     }
 
     pub fn device(&self) -> Option<Device> {

@@ -2,6 +2,7 @@
 
 mod align;
 mod arguments;
+mod direct;
 mod dlpack;
 mod error;
 mod losses;
@@ -18,6 +19,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::align::{forced_align, token_spans, word_spans};
+    #[pymodule_export]
+    use crate::direct::is_direct;
     #[pymodule_export]
     use crate::losses::{cross_entropy_loss, ctc_loss, multilabel_margin_loss, scale_gradient};
     #[pymodule_export]

@@ -4,7 +4,7 @@ use crate::arguments::{Tensor, Wishes, blank_of, choice, input_kind, lengths, op
 use crate::error::{Result, renamed};
 use crate::streams::{self, Faults};
 use losshead::head::{self, Layer};
-use losshead::{Backend, Error, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
+use losshead::{Backend, Preference, Reduction, Request, cross_entropy, ctc, multilabel_margin};
 use pyo3::prelude::*;
 
 /// A head's weight and bias, and their gradients.
@@ -137,17 +137,18 @@ pub fn multilabel_margin_loss(call: Call, wishes: Wishes, arguments: (Tensor, &s
     })
 }
 
-/// `gradient = upstream * source`, or in place. The two are dense, with the same strides.
+/// `gradient = upstream * source`, or in place. The two have the same strides. It returns false, with nothing done, if
+/// a saved-tensor hook has left gaps or changed the type.
 #[pyfunction]
-pub fn scale_gradient(source: Option<Tensor>, upstream: Tensor, gradient: Tensor) -> Result {
+pub fn scale_gradient(source: Option<Tensor>, upstream: Tensor, gradient: Tensor) -> Result<bool> {
     let (source, factor) = (optional(view, "source", &source)?, view("upstream", &upstream)?);
-    let whole = view_mut("gradient", &gradient)?;
-    let count: usize = whole.shape().iter().product();
-    let flat = whole.skipping(0);
-    if flat.shape() != [count] {
-        return Err(Error::invalid("gradient", "a saved tensor with gaps", "the strides that forward gave it").into());
+    let saved = source.map_or_else(|| view("gradient", &gradient), Ok)?;
+    if saved.dtype() != factor.dtype() || saved.skipping(0).shape() != [saved.shape().iter().product::<usize>()] {
+        return Ok(false);
     }
+    let flat = view_mut("gradient", &gradient)?.skipping(0);
     streams::run(upstream.py(), flat.device(), Faults::Ignored, |stream| {
-        head::scale_gradient(source.map(|it| it.skipping(0)), factor, flat, stream)
-    })
+        losshead::scale_gradient(source.map(|it| it.skipping(0)), factor, flat, stream)
+    })?;
+    Ok(true)
 }

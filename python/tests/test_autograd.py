@@ -168,9 +168,19 @@ def test_only_the_last_backward_may_scale_the_saved_gradient_in_place(device, ma
         torch.testing.assert_close(gradient, expected * factor)
 
 
+def test_a_narrow_gradient_is_scaled_before_rounding_whether_or_not_forward_holds_it(device):
+    for rows in 8, 4200 if device == "cuda" else 70:
+        input = torch.zeros(rows, 1024, device=device, dtype=torch.float16, requires_grad=True)
+        loss = losshead.cross_entropy(input, torch.zeros(rows, dtype=torch.int64, device=device))
+        assert any(it is not None and it.dtype == torch.float32 for it in loss.grad_fn.saved_tensors) == (rows == 8)
+        (gradient,) = torch.autograd.grad(loss * rows * 3, input)
+        assert gradient.dtype == torch.float16 and gradient[:, 1:].unique().tolist() == [3 / 1024]
+
+
 @each_loss
-def test_a_hook_may_give_saved_tensors_other_strides(device, make):
+@pytest.mark.parametrize("change", [lambda it: torch.stack([it, it], -1)[..., 0], torch.Tensor.double])
+def test_a_hook_may_give_saved_tensors_other_strides_or_types(device, make, change):
     batch = make(device)
-    with torch.autograd.graph.saved_tensors_hooks(lambda it: torch.stack([it, it], -1), lambda it: it[..., 0]):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, change):
         loss = batch.loss()
     assert_near(torch.autograd.grad(loss * 2, batch.input)[0] / 2, batch.expected()[1])
