@@ -4,7 +4,7 @@ use crate::elements::Elements;
 use crate::files;
 use anyhow::{Context, Result, bail, ensure};
 use losshead::{DType, Element, f16};
-use npyz::{NpyFile, NpyHeader, TypeChar, WriterBuilder};
+use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use std::path::Path;
 
@@ -77,13 +77,16 @@ fn from_npy(mut bytes: &[u8]) -> Result<Array> {
         bytes.len()
     );
     let shape: Vec<_> = header.shape().iter().map(|&size| size as usize).collect();
-    let strides = header.strides().to_vec();
+    let (strides, order) = (header.strides().to_vec(), header.order());
     let file = NpyFile::with_header(header, bytes);
     let stored = match size {
         2 => Elements::new(&file.into_vec::<f16>()?),
         4 => Elements::new(&file.into_vec::<f32>()?),
         _ => Elements::new(&file.into_vec::<f64>()?),
     };
+    if order == Order::C {
+        return Ok(Array { shape, elements: stored });
+    }
     // A transposed array is saved in Fortran order.
     let place = |index: usize| {
         let axes = shape.iter().zip(&strides).rev();

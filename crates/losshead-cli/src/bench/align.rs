@@ -4,7 +4,7 @@ use super::timing::{self, microseconds};
 use super::{Arguments, Benchmark, Row, ctc};
 use crate::processor::Processor;
 use anyhow::Result;
-use losshead::align::{Options, Plan, Problem};
+use losshead::align::{Options, Plan, Problem, align};
 use losshead::ctc::Batch;
 use losshead::{DType, Device};
 use rand::prelude::*;
@@ -63,25 +63,28 @@ impl Benchmark for Shape {
         let (mut path, mut scores) =
             (processor.zeros(DType::I64, batch * frames)?, processor.zeros(dtype.math(), batch * frames)?);
         let mut workspace = processor.zeros(DType::U8, plan.workspace_size())?;
-        let mut run = || {
-            let (path, scores) = (path.view_mut().shaped([batch, frames]), scores.view_mut().shaped([batch, frames]));
-            Ok(plan.run(&tensors, path, scores, workspace.view_mut(), stream)?)
-        };
-        let first_run = timing::first_run(processor, &mut run)?;
         // Its callers wait for each path.
-        let time =
-            timing::per_round(|rounds| (0..rounds).try_for_each(|_| timing::first_run(processor, &mut run).map(drop)))?;
+        let mut run = |is_planned: bool| {
+            let (path, scores) = (path.view_mut().shaped([batch, frames]), scores.view_mut().shaped([batch, frames]));
+            timing::first_run(processor, || match is_planned {
+                true => Ok(plan.run(&tensors, path, scores, workspace.view_mut(), stream)?),
+                false => Ok(align(&tensors, problem.options, path, scores, arguments.preference(), stream)?),
+            })
+        };
+        let first_run = run(true)?;
+        let [time, easy] = [true, false].map(|is_planned| timing::wall(processor, 1, |_| run(is_planned).map(drop)));
         let memory = timing::traffic_time(processor, elements * dtype.size())?;
         let latency = if stream.device() == Device::Cpu { 0.0 } else { 2.0 * frames as f64 * ctc::FRAME_LATENCY };
         Ok(Row {
             workload: format!("{self} {dtype}"),
             sku: plan.sku().to_string(),
-            time,
+            time: time?,
             floor: memory.max(latency),
             bound: if memory >= latency { "memory" } else { "latency" },
             workspace_bytes: plan.workspace_size(),
             first_call: planning + first_run,
             host: None,
+            easy: easy?,
             cudnn: None,
         })
     }

@@ -6,7 +6,7 @@ use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
-use losshead::ctc::{Batch, Options, Plan, Problem, Targets};
+use losshead::ctc::{Batch, Options, Plan, Problem, Targets, loss_and_gradient};
 use losshead::{Backend, DType, Device, Precision, Preference, Reduction, View};
 use rand::prelude::*;
 use std::fmt;
@@ -138,7 +138,11 @@ impl Benchmark for Shape {
                 input_lengths: input_lengths.view(),
                 target_lengths: target_lengths.view(),
             };
-            plan.fused(&tensors, None, loss, gradient.strided(sizes, strides), workspace, stream)
+            let gradient = gradient.strided(sizes, strides);
+            match workspace {
+                Some(workspace) => plan.fused(&tensors, None, loss, gradient, workspace, stream),
+                None => loss_and_gradient(&tensors, problem.options, loss, gradient, stream),
+            }
         })?;
         let peer = |deterministic| {
             let time = cudnn_time(problem, deterministic, &integers, processor);

@@ -7,7 +7,7 @@ use crate::elements::Elements;
 use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
 use losshead::DType;
-use losshead::cross_entropy::{Batch, Options, Plan, Problem};
+use losshead::cross_entropy::{Batch, Options, Plan, Problem, loss_and_gradient};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -63,7 +63,11 @@ impl Benchmark for Shape {
             Workload { name, sku, planning, workspace_bytes, elements: self.0[0] * self.0[1], read, latency: 0.0 };
         workload.measure(arguments, processor, |input, loss, gradient, workspace| {
             let batch = Batch { input: input.shaped(self.0), targets: targets.view(), weights: None };
-            plan.fused(&batch, None, loss, gradient.shaped(self.0), workspace, stream)
+            let gradient = gradient.shaped(self.0);
+            match workspace {
+                Some(workspace) => plan.fused(&batch, None, loss, gradient, workspace, stream),
+                None => loss_and_gradient(&batch, problem.options, loss, gradient, stream),
+            }
         })
     }
 }

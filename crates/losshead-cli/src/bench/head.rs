@@ -4,7 +4,7 @@ use super::timing::{self, microseconds};
 use super::{Arguments, Benchmark, Row, ctc, entropy, matmul, parse_sizes};
 use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
-use losshead::head::{HeadLoss, Layer, Plan, Problem, Request};
+use losshead::head::{HeadLoss, Layer, Plan, Problem, Request, linear_cross_entropy, linear_ctc_loss};
 use losshead::{DType, Device, View, cross_entropy};
 use rand::prelude::*;
 use std::fmt;
@@ -108,6 +108,7 @@ impl Head {
         &self,
         loss: L,
         batch: &L::Batch<'_>,
+        easy: impl Fn(Layer, Request) -> losshead::Result,
         kept: f64,
         arguments: &Arguments,
         processor: &Processor,
@@ -127,7 +128,7 @@ impl Head {
         let mut run = || Ok(plan.run(batch, layer, self.request(&mut outputs), workspace.view_mut(), stream)?);
         let first_run = timing::first_run(processor, &mut run)?;
         // A graph would keep the rows that do not count.
-        let time = timing::per_round(|rounds| (0..rounds).try_for_each(|_| run()).and_then(|()| Ok(stream.check()?)))?;
+        let time = timing::wall(processor, 1, |_| run())?;
         Ok(Row {
             workload: format!("{} {dtype}", self.name),
             sku: plan.sku().to_string(),
@@ -137,6 +138,7 @@ impl Head {
             workspace_bytes: plan.workspace_size(),
             first_call: planning + first_run,
             host: None,
+            easy: timing::wall(processor, 1, |_| Ok(easy(layer, self.request(&mut outputs))?))?,
             cudnn: None,
         })
     }
@@ -162,7 +164,10 @@ impl Benchmark for CtcShape {
         let (targets, input_lengths, target_lengths) =
             (buffers[0].view().shaped([batch, labels]), buffers[1].view(), buffers[2].view());
         let batch = losshead::ctc::Batch { input: head.input(), targets, input_lengths, target_lengths };
-        head.measure(losshead::ctc::Problem::of(&batch, Default::default())?, &batch, kept, arguments, processor)
+        let easy = |layer: Layer, request: Request| {
+            linear_ctc_loss(&batch, Default::default(), layer, request, arguments.preference(), &processor.stream)
+        };
+        head.measure(losshead::ctc::Problem::of(&batch, Default::default())?, &batch, easy, kept, arguments, processor)
     }
 }
 
@@ -172,6 +177,9 @@ impl Benchmark for EntropyShape {
         let head = Head::new(self.to_string(), [1, rows, hidden], classes, arguments, processor)?;
         let (targets, kept) = entropy::targets([rows, classes], arguments, processor)?;
         let batch = cross_entropy::Batch { input: head.input(), targets: targets.view(), weights: None };
-        head.measure(cross_entropy::Problem::of(&batch, Default::default())?, &batch, kept, arguments, processor)
+        let easy = |layer: Layer, request: Request| {
+            linear_cross_entropy(&batch, Default::default(), layer, request, arguments.preference(), &processor.stream)
+        };
+        head.measure(cross_entropy::Problem::of(&batch, Default::default())?, &batch, easy, kept, arguments, processor)
     }
 }

@@ -22,12 +22,13 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// Times `fused(input, loss, gradient, workspace)`, whose views are flat, on normal inputs.
+    /// Times `fused(input, loss, gradient, workspace)`, whose views are flat, on normal inputs. Without a
+    /// workspace it makes the easy call.
     pub fn measure(
         self,
         arguments: &Arguments,
         processor: &Processor,
-        fused: impl Fn(View, ViewMut, ViewMut, ViewMut) -> losshead::Result,
+        fused: impl Fn(View, ViewMut, ViewMut, Option<ViewMut>) -> losshead::Result,
     ) -> Result<Row> {
         let Self { name, sku, planning, workspace_bytes, elements, read, latency } = self;
         let dtype = sku.dtype;
@@ -37,11 +38,13 @@ impl Workload {
         let mut gradients = (0..copies).map(|_| processor.zeros(dtype, elements)).collect::<Result<Vec<_>>>()?;
         let inputs = processor.normal(dtype, elements, arguments.spread, copies, &mut SmallRng::seed_from_u64(1))?;
 
-        let mut run = |copy: usize| {
-            Ok(fused(inputs[copy].view(), loss.view_mut(), gradients[copy].view_mut(), workspace.view_mut())?)
+        let mut run = |copy: usize, is_planned: bool| {
+            let workspace = is_planned.then(|| workspace.view_mut());
+            Ok(fused(inputs[copy].view(), loss.view_mut(), gradients[copy].view_mut(), workspace)?)
         };
-        let first_run = timing::first_run(processor, || run(0))?;
-        let times = timing::steady(processor, copies, &mut run)?;
+        let first_run = timing::first_run(processor, || run(0, true))?;
+        let times = timing::steady(processor, copies, &mut |copy| run(copy, true))?;
+        let easy = timing::wall(processor, copies, |copy| run(copy, false))?;
         let memory = (1.0 + read) / 2.0 * timing::traffic_time(processor, 2 * elements * dtype.size())?;
         Ok(Row {
             workload: format!("{name} {dtype}"),
@@ -52,6 +55,7 @@ impl Workload {
             workspace_bytes,
             first_call: planning + first_run,
             host: times.host,
+            easy,
             cudnn: None,
         })
     }

@@ -6,7 +6,7 @@ use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::Processor;
 use anyhow::{Context, Result, bail};
-use losshead::multilabel_margin::{Batch, Plan, Problem};
+use losshead::multilabel_margin::{Batch, Plan, Problem, loss_and_gradient};
 use losshead::{DType, Reduction};
 use rand::prelude::*;
 use std::fmt;
@@ -71,7 +71,11 @@ impl Benchmark for Shape {
             Workload { name, sku, planning, workspace_bytes, elements: rows * classes, read: 1.0, latency: 0.0 };
         workload.measure(arguments, processor, |input, loss, gradient, workspace| {
             let batch = Batch { input: input.shaped([rows, classes]), targets: targets.view().shaped([rows, width]) };
-            plan.fused(&batch, None, loss, gradient.shaped([rows, classes]), workspace, stream)
+            let gradient = gradient.shaped([rows, classes]);
+            match workspace {
+                Some(workspace) => plan.fused(&batch, None, loss, gradient, workspace, stream),
+                None => loss_and_gradient(&batch, problem.reduction, loss, gradient, stream),
+            }
         })
     }
 }

@@ -5,8 +5,8 @@ use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::{Buffer, Processor};
 use anyhow::{Result, bail};
-use losshead::matmul::{Operands, Plan, Problem, Scaling, Storage};
-use losshead::{DType, Device, Element};
+use losshead::matmul::{Operands, Plan, Problem, Scaling, Storage, multiply};
+use losshead::{DType, Device, Element, Preference};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -105,17 +105,21 @@ impl Layer {
         })
     }
 
-    fn run(&mut self, copy: usize, processor: &Processor) -> Result<()> {
+    /// With a preference, it makes the easy call.
+    fn run(&mut self, copy: usize, easily: Option<Preference>, processor: &Processor) -> Result<()> {
         let &Problem { m, n, k, a_scale, .. } = self.plan.problem();
         let (input, weight) = (self.inputs[copy].view().shaped([m, k]), self.weights[copy].view().shaped([n, k]));
         let mut operands = Operands::new(input, weight.transposed(), self.outputs[copy].view_mut().shaped([m, n]));
         let scale = a_scale.map(|(scaling, _)| (scaling, self.scale.view()));
         (operands.bias, operands.a_scale, operands.b_scale) = (Some(self.bias.view()), scale, scale);
-        Ok(self.plan.run(&mut operands, self.workspace.view_mut(), &processor.stream)?)
+        Ok(match easily {
+            None => self.plan.run(&mut operands, self.workspace.view_mut(), &processor.stream),
+            Some(preference) => multiply(&mut operands, preference, &processor.stream),
+        }?)
     }
 
     fn time(&mut self, processor: &Processor) -> Result<timing::Times> {
-        timing::steady(processor, self.outputs.len(), &mut |copy| self.run(copy, processor))
+        timing::steady(processor, self.outputs.len(), &mut |copy| self.run(copy, None, processor))
     }
 }
 
@@ -145,7 +149,7 @@ fn crate_time<F: Element + From<f32>>(shape: Shape, processor: &Processor) -> Re
 impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let mut layer = Layer::new(*self, arguments, processor)?;
-        let first_run = timing::first_run(processor, || layer.run(0, processor))?;
+        let first_run = timing::first_run(processor, || layer.run(0, None, processor))?;
         let (times, sku) = (layer.time(processor)?, layer.plan.sku());
         let (floor, bound) = match processor.stream.device() {
             Device::Cpu => (self.bare_time(arguments, processor)?, "gemm"),
@@ -166,6 +170,9 @@ impl Benchmark for Shape {
             workspace_bytes: layer.plan.workspace_size(),
             first_call: layer.planning + first_run,
             host: times.host,
+            easy: timing::wall(processor, layer.outputs.len(), |copy| {
+                layer.run(copy, Some(arguments.preference()), processor)
+            })?,
             cudnn: None,
         })
     }

@@ -177,6 +177,8 @@ struct Row {
     first_call: f64,
     /// The host's time to queue a GPU run.
     host: Option<f64>,
+    /// The wall time of the easy call.
+    easy: f64,
     /// The time of cuDNN's faster CTC algorithm, where it takes the problem.
     cudnn: Option<f64>,
 }
@@ -209,16 +211,16 @@ impl Report {
         let mut lines = vec![
             format!("{}: microseconds, with the gradient for a loss", self.device),
             format!(
-                "{:<width$}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>15}{:>10}",
-                "workload", "time", "floor", "bound", "host", "first call", "workspace MiB", "cuDNN"
+                "{:<width$}{:>10}{:>10}  {:<8}{:>8}{:>12}{:>12}{:>15}{:>10}",
+                "workload", "time", "floor", "bound", "host", "easy call", "first call", "workspace MiB", "cuDNN"
             ),
         ];
-        for Row { workload, time, floor, bound, workspace_bytes, first_call, host, cudnn, .. } in &self.rows {
+        for Row { workload, time, floor, bound, workspace_bytes, first_call, host, easy, cudnn, .. } in &self.rows {
             let (host, cudnn) = (optional(*host), optional(*cudnn));
             let workspace = *workspace_bytes as f64 / f64::from(1 << 20);
             lines.push(format!(
                 "{workload:<width$}{time:>10.1}{floor:>10.1}  {bound:<8}{host:>8}\
-                 {first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
+                 {easy:>12.1}{first_call:>12.0}{workspace:>15.1}{cudnn:>10}"
             ));
         }
         lines.extend(self.launch.map(|launch| format!("An empty launch costs the host {launch:.1}.")));

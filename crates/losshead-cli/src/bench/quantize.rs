@@ -6,7 +6,7 @@ use crate::processor::Processor;
 use anyhow::{Result, bail};
 use losshead::DType;
 use losshead::matmul::Scaling;
-use losshead::quantize::{Plan, Problem};
+use losshead::quantize::{Plan, Problem, quantize};
 use rand::prelude::*;
 use std::fmt;
 use std::str::FromStr;
@@ -49,12 +49,15 @@ impl Benchmark for Shape {
         let inputs = processor.normal(input, elements, arguments.spread, copies, rng)?;
         let mut scales = processor.zeros(DType::F32, rows)?;
         let mut workspace = processor.zeros(DType::U8, plan.workspace_size())?;
-        let mut run = |copy: usize| {
+        let mut run = |copy: usize, is_planned: bool| {
             let (input, output) = (inputs[copy].view().shaped(shape), outputs[copy].view_mut().shaped(shape));
-            Ok(plan.run(input, output, scales.view_mut(), workspace.view_mut(), stream)?)
+            Ok(match is_planned {
+                true => plan.run(input, output, scales.view_mut(), workspace.view_mut(), stream),
+                false => quantize(input, problem.scaling, output, scales.view_mut(), stream),
+            }?)
         };
-        let first_run = timing::first_run(processor, || run(0))?;
-        let times = timing::steady(processor, copies, &mut run)?;
+        let first_run = timing::first_run(processor, || run(0, true))?;
+        let times = timing::steady(processor, copies, &mut |copy| run(copy, true))?;
         Ok(Row {
             workload: format!("{self} {input}"),
             sku: plan.sku().to_string(),
@@ -64,6 +67,7 @@ impl Benchmark for Shape {
             workspace_bytes: plan.workspace_size(),
             first_call: planning + first_run,
             host: times.host,
+            easy: timing::wall(processor, copies, |copy| run(copy, false))?,
             cudnn: None,
         })
     }

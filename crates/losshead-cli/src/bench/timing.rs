@@ -58,6 +58,14 @@ pub fn steady(_processor: &Processor, copies: usize, call: &mut dyn FnMut(usize)
     Ok(Times { processor: round / copies as f64, host: None })
 }
 
+/// The wall time of `call(copy)` in a loop over the copies, with no graph.
+pub fn wall(processor: &Processor, copies: usize, mut call: impl FnMut(usize) -> Result<()>) -> Result<f64> {
+    let mut turns = (0..copies).cycle();
+    per_round(|rounds| {
+        turns.by_ref().take(rounds).try_for_each(&mut call).and_then(|()| Ok(processor.stream.check()?))
+    })
+}
+
 /// The time of one call on an idle processor, until it has finished.
 pub fn first_run(processor: &Processor, call: impl FnOnce() -> Result<()>) -> Result<f64> {
     processor.stream.check()?;

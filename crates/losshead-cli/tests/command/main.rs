@@ -79,7 +79,7 @@ fn bench_reports_each_workload_beside_its_floor() {
             "quantize M=2 K=9 bf16"
         ]
     );
-    assert!(rows.iter().all(|row| row["time"].as_f64() > Some(0.0) && row["floor"].as_f64() > Some(0.0)));
+    assert!(rows.iter().all(|row| ["time", "easy", "floor"].iter().all(|name| row[name].as_f64() > Some(0.0))));
     assert!(losshead(&arguments).unwrap().contains(workloads[1]));
 }
 
