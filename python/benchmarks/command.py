@@ -33,7 +33,7 @@ def start_up(device: str) -> float:
 
 
 def time_command(problem: Problem, command: str, device: str) -> dict[str, float]:
-    """Wall times from files to files, for the problem's first sample. Other operations have no command."""
+    """Wall times from files to files, for one sample, and with f32 for bf16. The script's includes its start-up."""
     if problem.operation not in ("ctc", "align"):
         return {}
     frames, _, classes, labels = problem.sizes
@@ -59,5 +59,5 @@ def time_command(problem: Problem, command: str, device: str) -> dict[str, float
 
         output = [f"--gradient={gradient}"] if problem.operation == "ctc" else []
         line = [command, problem.operation, *map(str, (emissions, vocabulary, transcript)), "--device", device, *output]
-        ours = microseconds(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
-        return {"command": ours, "script": start_up(device) + microseconds(script)}
+        ours = microseconds(lambda: subprocess.run(line, check=True, capture_output=True))
+        return {"command": ours, "script": start_up(device) + microseconds(script), "start-up": start_up(device)}

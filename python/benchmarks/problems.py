@@ -82,6 +82,7 @@ def draw(operation: str, device: str) -> Problem:
             break
     dtype = random.choice(["f32", "f32", "bf16", "f16", "f32" if operation == "quantize" else "f64"])
     ragged, batch_major = random.random() < 0.5, len(sizes) > 3 and random.random() < 0.5
+    ragged = ragged and operation not in ("margin", "matmul", "quantize")
     return Problem(operation, sizes, dtype, ragged, batch_major, random.choice([1, 1, 8, 30]))
 
 

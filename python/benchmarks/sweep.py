@@ -2,8 +2,8 @@
 
     python python/benchmarks/sweep.py target/release/losshead --device cuda
 
-Each runs through PyTorch beside its peer, as in eager.py, and through a plan and the easy call beside its floor, as in
-`losshead bench`. CTC and alignment run through the command too, and with --candle all but alignment run through that.
+Each runs through PyTorch and the easy call beside its peer, and through a plan beside its floor. With --candle, all but
+alignment run through that too. One sample of each CTC and alignment problem goes through the command, beside a script.
 Alignment needs torchaudio.
 """
 
@@ -25,8 +25,8 @@ from problems import Problem, draw, steps, trained
 
 # Microseconds over an empty autograd function that count as parity, and the lead that counts as level.
 PARITY, LEVEL = 30, 1 / 1.1
-# Each interface, and its peer.
-INTERFACES = {"pytorch": "peer", "plan": "peer", "easy": "peer", "candle": "peer", "command": "script"}
+# Each interface, and its peer. A plan is timed without the host, so it stands beside its floor alone.
+INTERFACES = {"pytorch": "peer", "easy": "peer", "candle": "peer", "command": "script"}
 WITHOUT_BACKWARD = "matmul", "quantize", "align"
 
 Row = dict[str, Any]
@@ -60,7 +60,11 @@ def is_behind(row: Row, interface: str) -> bool:
 
 
 def line(row: Row) -> str:
-    times = (f"{name} {row[name]:.1f}" for name in (*INTERFACES, "peer", "script", "empty", "floor") if name in row)
+    times = (
+        f"{name} {row[name]:.1f}"
+        for name in (*INTERFACES, "peer", "script", "start-up", "empty", "plan", "floor")
+        if name in row
+    )
     return f"{row['name']}: {', '.join(times)}"
 
 
@@ -73,7 +77,9 @@ def report(operation: str, rows: list[Row]) -> None:
         print(f"  {interface}: geometric mean {mean:.2f}x, {behind} of {len(rows)} behind")
         for row in ranked[: max(1, behind)]:
             print(f"  {lead(row, interface):8.2f}x {line(row)}")
-    print("  furthest from the floor:", line(max(rows, key=lambda row: row["plan"] / row["floor"])), flush=True)
+    excess = [row["plan"] / row["floor"] for row in rows]
+    print(f"  plan: geometric mean {statistics.geometric_mean(excess):.2f} times the floor")
+    print(f"  {max(excess):8.2f}x {line(rows[excess.index(max(excess))])}", flush=True)
 
 
 def main() -> None:

@@ -36,7 +36,8 @@ def _apply(
         require_tensors(weight=weight)
         refuse_gradients("class weights get none", weight=weight)
         weight = weight.to(math_dtype(rows))
-    if rows.ndim == 2 and target.ndim == 1:
+    # The library checks these shapes sooner.
+    if rows.ndim == 2 and target.ndim == 1 and not rows.is_meta:
         return loss(rows, reduction, target, weight, *options)
     shape = rows.shape[:-1]
     if target.shape != shape and (shape or target.shape != (1,)):
@@ -100,7 +101,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of the logits `linear(input, linear_weight, linear_bias)`, which never exist whole.
 
-    Ignored rows are not projected. To find them, a call on a GPU waits to read the targets.
+    Ignored rows are not projected. To find them, a large call on a GPU waits to read the targets.
 
     Args:
         input: `[..., hidden]`, with any strides.

@@ -92,7 +92,7 @@ def linear_ctc_loss(
         input: `[frames, batch, hidden]` or `[frames, hidden]`, with any strides.
         linear_weight: `[classes, hidden]`.
         targets: As for `ctc_loss`.
-        input_lengths: The frames that each sample uses. If they are on a GPU, the call waits to read them.
+        input_lengths: The frames that each sample uses. If they are on a GPU, a large call waits to read them.
         target_lengths: The labels that each sample has.
         linear_bias: `[classes]`.
         blank: The blank's class.

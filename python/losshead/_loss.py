@@ -34,6 +34,12 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def _is_worth_widening(input: Tensor) -> bool:
+    """cuDNN must refuse 16 bits at every size alike."""
+    is_small = input.dtype in _NARROW and input.numel() <= _MOST_WIDENED[input.is_cuda]
+    return is_small and _preference.current_ctc_backend() != "cudnn"
+
+
 class Loss:
     """Its arguments are the input, the reduction and then `parameters`. Only the input has a gradient.
 
@@ -76,9 +82,7 @@ class Loss:
         input = arguments[0]
         is_early = (
             input.requires_grad
-            and (
-                input.dtype in _UNROUNDED or (input.dtype in _NARROW and input.numel() <= _MOST_WIDENED[input.is_cuda])
-            )
+            and (input.dtype in _UNROUNDED or _is_worth_widening(input))
             and arguments[1] != "none"
             and torch.is_grad_enabled()
             and not (input.is_cuda and is_capturing())

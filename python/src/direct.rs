@@ -46,6 +46,7 @@ fn is_subtype(kind: &Bound<PyType>, base: &Bound<PyType>) -> bool {
 
 /// Sparse, meta and wrapped tensors have no description, and torch's lazy zeros no address.
 fn is_plain(tensor: &Bound<PyAny>) -> PyResult<bool> {
-    let has_memory = dlpack::torch().describe(tensor).is_ok_and(|it| it.is_in_memory());
+    // SAFETY: the description was just made.
+    let has_memory = dlpack::torch().describe(tensor).is_ok_and(|it| unsafe { it.is_in_memory() });
     Ok(has_memory && !tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()?)
 }

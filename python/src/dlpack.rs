@@ -144,8 +144,14 @@ impl Description {
     }
 
     /// Whether it is at an address that the library can read. One that is mapped from a file can start at any byte.
-    pub fn is_in_memory(&self) -> bool {
-        self.device().is_some() && self.address() != 0 && self.address().is_multiple_of(usize::from(self.bits / 8))
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::layout`].
+    pub unsafe fn is_in_memory(&self) -> bool {
+        let is_placed = self.address() != 0 && self.address().is_multiple_of(usize::from(self.bits / 8));
+        // SAFETY: the caller's duty is the same.
+        self.device().is_some() && (is_placed || unsafe { self.layout() }[0].contains(&0))
     }
 
     pub fn device(&self) -> Option<Device> {

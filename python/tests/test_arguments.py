@@ -115,6 +115,14 @@ def test_empty_batches_and_targets_have_results(device):
     assert loss.item() == 0 and torch.autograd.grad(loss, nothing)[0].shape == nothing.shape
     silent = losshead.ctc_loss(torch.zeros(3, 1, 4, device=device), torch.tensor([]), [3], [0], input_kind="logits")
     assert silent.item() == pytest.approx(3 * np.log(4))
+    with pytest.raises(losshead.InputError, match="`blank`: got 1.0"):
+        losshead.ctc_loss(nothing, torch.tensor([]), [], [], blank=1.0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_target_of_another_length_is_named(device):
+    with pytest.raises(losshead.InputError, match=r"`target`: got shape \[3\], expected shape \[5\]"):
+        losshead.cross_entropy(torch.zeros(5, 4, device=device), torch.zeros(3, dtype=torch.int64, device=device))
 
 
 @pytest.mark.parametrize(

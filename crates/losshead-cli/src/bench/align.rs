@@ -68,7 +68,7 @@ impl Benchmark for Shape {
             let (path, scores) = (path.view_mut().shaped([batch, frames]), scores.view_mut().shaped([batch, frames]));
             timing::first_run(processor, || match is_planned {
                 true => Ok(plan.run(&tensors, path, scores, workspace.view_mut(), stream)?),
-                false => Ok(align(&tensors, problem.options, path, scores, arguments.preference(), stream)?),
+                false => Ok(align(&tensors, problem.options, path, scores, Default::default(), stream)?),
             })
         };
         let first_run = run(true)?;

@@ -165,7 +165,7 @@ impl Benchmark for CtcShape {
             (buffers[0].view().shaped([batch, labels]), buffers[1].view(), buffers[2].view());
         let batch = losshead::ctc::Batch { input: head.input(), targets, input_lengths, target_lengths };
         let easy = |layer: Layer, request: Request| {
-            linear_ctc_loss(&batch, Default::default(), layer, request, arguments.preference(), &processor.stream)
+            linear_ctc_loss(&batch, Default::default(), layer, request, Default::default(), &processor.stream)
         };
         head.measure(losshead::ctc::Problem::of(&batch, Default::default())?, &batch, easy, kept, arguments, processor)
     }
@@ -178,7 +178,7 @@ impl Benchmark for EntropyShape {
         let (targets, kept) = entropy::targets([rows, classes], arguments, processor)?;
         let batch = cross_entropy::Batch { input: head.input(), targets: targets.view(), weights: None };
         let easy = |layer: Layer, request: Request| {
-            linear_cross_entropy(&batch, Default::default(), layer, request, arguments.preference(), &processor.stream)
+            linear_cross_entropy(&batch, Default::default(), layer, request, Default::default(), &processor.stream)
         };
         head.measure(cross_entropy::Problem::of(&batch, Default::default())?, &batch, easy, kept, arguments, processor)
     }

@@ -105,21 +105,20 @@ impl Layer {
         })
     }
 
-    /// With a preference, it makes the easy call.
-    fn run(&mut self, copy: usize, easily: Option<Preference>, processor: &Processor) -> Result<()> {
+    fn run(&mut self, copy: usize, is_planned: bool, processor: &Processor) -> Result<()> {
         let &Problem { m, n, k, a_scale, .. } = self.plan.problem();
         let (input, weight) = (self.inputs[copy].view().shaped([m, k]), self.weights[copy].view().shaped([n, k]));
         let mut operands = Operands::new(input, weight.transposed(), self.outputs[copy].view_mut().shaped([m, n]));
         let scale = a_scale.map(|(scaling, _)| (scaling, self.scale.view()));
         (operands.bias, operands.a_scale, operands.b_scale) = (Some(self.bias.view()), scale, scale);
-        Ok(match easily {
-            None => self.plan.run(&mut operands, self.workspace.view_mut(), &processor.stream),
-            Some(preference) => multiply(&mut operands, preference, &processor.stream),
+        Ok(match is_planned {
+            true => self.plan.run(&mut operands, self.workspace.view_mut(), &processor.stream),
+            false => multiply(&mut operands, Preference::default(), &processor.stream),
         }?)
     }
 
     fn time(&mut self, processor: &Processor) -> Result<timing::Times> {
-        timing::steady(processor, self.outputs.len(), &mut |copy| self.run(copy, None, processor))
+        timing::steady(processor, self.outputs.len(), &mut |copy| self.run(copy, true, processor))
     }
 }
 
@@ -149,7 +148,7 @@ fn crate_time<F: Element + From<f32>>(shape: Shape, processor: &Processor) -> Re
 impl Benchmark for Shape {
     fn measure(&self, arguments: &Arguments, processor: &Processor) -> Result<Row> {
         let mut layer = Layer::new(*self, arguments, processor)?;
-        let first_run = timing::first_run(processor, || layer.run(0, None, processor))?;
+        let first_run = timing::first_run(processor, || layer.run(0, true, processor))?;
         let (times, sku) = (layer.time(processor)?, layer.plan.sku());
         let (floor, bound) = match processor.stream.device() {
             Device::Cpu => (self.bare_time(arguments, processor)?, "gemm"),
@@ -170,9 +169,7 @@ impl Benchmark for Shape {
             workspace_bytes: layer.plan.workspace_size(),
             first_call: layer.planning + first_run,
             host: times.host,
-            easy: timing::wall(processor, layer.outputs.len(), |copy| {
-                layer.run(copy, Some(arguments.preference()), processor)
-            })?,
+            easy: timing::wall(processor, layer.outputs.len(), |copy| layer.run(copy, false, processor))?,
             cudnn: None,
         })
     }

@@ -177,7 +177,7 @@ struct Row {
     first_call: f64,
     /// The host's time to queue a GPU run.
     host: Option<f64>,
-    /// The wall time of the easy call.
+    /// The wall time of the easy call, with the default preference.
     easy: f64,
     /// The time of cuDNN's faster CTC algorithm, where it takes the problem.
     cudnn: Option<f64>,

@@ -154,11 +154,8 @@ impl<L: Projected> Call<'_, L> {
             if rows == 0 || run.gradient.is_none() {
                 return Ok(());
             }
-            // Without a bias, the logits of the rows that pad are zero already.
-            if !L::OVERWRITES || self.layer.bias.is_some() {
-                let first = at.logit_gradient.starting_at([0, rows, 0]);
-                self.move_rows(Move::fill(first, [padded - rows, problem.classes()], 0.0))?;
-            }
+            let padding = at.logit_gradient.starting_at([0, rows, 0]);
+            self.move_rows(Move::fill(padding, [padded - rows, problem.classes()], 0.0))?;
             self.multiply(at.backward(padded, self.input_gradient.is_some(), has_sums))?;
             self.input_gradient.map_or(Ok(()), |to| self.move_rows(Move { from: at.feature_gradient, to, ..route }))
         }

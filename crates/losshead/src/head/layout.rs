@@ -13,7 +13,7 @@ const CHUNK_BYTES: usize = 768 << 20;
 const FULL_RATE_ROWS: usize = 1024;
 /// Tensor cores want every size to be a multiple of this. cuBLASLt can be 50 times slower without.
 const GRANULE: usize = 8;
-/// A GPU's rows and odd classes are cut at multiples of this, which also keeps the number of plans small.
+/// On a GPU, rows and odd classes are cut at multiples of this, which also keeps the number of plans small.
 const TILE: usize = 128;
 /// Rows of a chunk start at whole cache lines.
 const PITCH: usize = 128;
@@ -38,7 +38,7 @@ pub struct Layout {
     pub capacity: usize,
     /// There is one chunk, and dropping rows from it would save less than waiting for their labels costs.
     pub is_brief: bool,
-    /// A chunk's products have a multiple of this many rows.
+    /// A chunk that is not full is padded to a multiple of this many rows.
     row_step: usize,
     /// Classes and features.
     sizes: [usize; 2],
@@ -60,15 +60,21 @@ pub struct Layout {
 
 impl Layout {
     /// The one with the largest chunks within `limit`, or else the smallest. Products keep to their own preference.
+    /// Unless it `pads`, they must deal with odd sizes themselves.
     pub fn new<L: Projected>(
         problem: &Problem<L>,
         device: Device,
         loss_bytes: usize,
         for_products: Preference,
         limit: usize,
+        pads: bool,
     ) -> Result<Self> {
+        let (dtype, sizes @ [classes, hidden]) = (problem.loss.dtype(), [problem.classes(), problem.hidden]);
+        let on_tensor_cores = device != Device::Cpu
+            && (dtype.size() == 2 || (dtype, for_products.precision) == (DType::F32, Precision::Reduced));
+        let in_place = if on_tensor_cores && pads { aligned_part(classes, hidden) } else { sizes };
         let with = |capacity, product_bytes| {
-            Self::with_sizes(problem, device, for_products.precision, [loss_bytes, product_bytes], capacity)
+            Self::with_sizes(problem, device, in_place, [loss_bytes, product_bytes], capacity)
         };
         let (rows, sample) = (problem.grid()[0] * problem.grid()[1], problem.sample_rows().max(1));
         let (least, fixed) = (sample.next_multiple_of(GRANULE), with(0, 0)?.size);
@@ -85,7 +91,9 @@ impl Layout {
                 even_share.next_multiple_of(if even_share < rows { unit } else { GRANULE }).clamp(least, most);
             let layout = with(capacity, with(capacity, 0)?.product_bytes(problem, device, for_products)?)?;
             if layout.size <= limit || capacity == least {
-                return Ok(layout);
+                let terms = rows.saturating_mul(classes).saturating_mul(hidden);
+                let is_brief = rows <= capacity && terms <= BRIEF_TERMS[usize::from(!on_tensor_cores)];
+                return Ok(Self { is_brief, ..layout });
             }
             most = capacity.saturating_sub((layout.size - limit).div_ceil(row_bytes)).max(capacity / 2);
         }
@@ -94,18 +102,13 @@ impl Layout {
     fn with_sizes<L: Projected>(
         problem: &Problem<L>,
         device: Device,
-        precision: Precision,
+        [even_classes, depth]: [usize; 2],
         [loss_bytes, product_bytes]: [usize; 2],
         capacity: usize,
     ) -> Result<Self> {
         let (dtype, classes, hidden, [outer, inner]) =
             (problem.loss.dtype(), problem.classes(), problem.hidden, problem.grid());
-        let on_tensor_cores =
-            device != Device::Cpu && (dtype.size() == 2 || (dtype, precision) == (DType::F32, Precision::Reduced));
-        let (even_classes, depth) = if on_tensor_cores { aligned_part(classes, hidden) } else { (classes, hidden) };
         let rest_classes = (classes - even_classes).next_multiple_of(GRANULE);
-        let terms = (outer * inner).saturating_mul(classes).saturating_mul(hidden);
-
         let (math, mut regions) = (dtype.math(), Regions::default());
         let places = if L::SAMPLES == Samples::Sequences { outer + 1 } else { 0 };
         let table = regions.add(&[usize::from(device != Device::Cpu), outer * inner + places, size_of::<i64>()])?;
@@ -138,7 +141,7 @@ impl Layout {
         };
         Ok(Self {
             capacity,
-            is_brief: outer * inner <= capacity && terms <= BRIEF_TERMS[usize::from(!on_tensor_cores)],
+            is_brief: false,
             row_step: if device == Device::Cpu { 1 } else { TILE },
             sizes: [classes, hidden],
             even_classes,
@@ -194,18 +197,19 @@ impl Layout {
         Places { features, logits, logit_gradient, feature_gradient, ones, hidden, depth, layer, parts }
     }
 
-    /// The rows that the products of a chunk have. Those past its own are zero.
+    /// The rows that the products of a chunk have. Those past its own are zero. A product of very few rows
+    /// may need a workspace that a full chunk's does not.
     pub fn padded(&self, rows: usize) -> usize {
         rows.next_multiple_of(self.row_step).max(TILE).min(self.capacity)
     }
 }
 
 /// The classes that tensor cores read in place, and the features with their padding.
-fn aligned_part(classes: usize, hidden: usize) -> (usize, usize) {
+fn aligned_part(classes: usize, hidden: usize) -> [usize; 2] {
     let even_classes = match (classes % GRANULE, hidden % GRANULE) {
         (0, 0) => classes,
         (_, 0) if classes * hidden > SMALL_WEIGHT => classes / TILE * TILE,
         _ => 0,
     };
-    (even_classes, hidden.next_multiple_of(GRANULE))
+    [even_classes, hidden.next_multiple_of(GRANULE)]
 }

@@ -41,10 +41,13 @@ impl<L: HeadLoss> Plan<L> {
     pub fn new(problem: Problem<L>, device: Device, preference: Preference) -> Result<Self> {
         preference.admit_backend(L::HEAD, Backend::Native)?;
         let limit = preference.workspace_room();
-        // The loss and the products may each take a quarter, unless the rows then find no room.
-        let mut plan = Self::with_share(problem, device, preference, limit / 4)?;
-        if plan.workspace_size() > limit {
-            plan = Self::with_share(problem, device, preference, 0)?;
+        // The loss and the products may each take a quarter, unless the rows then find no room. Padding goes last.
+        let mut plan = Self::with_share(problem, device, preference, limit / 4, true)?;
+        for pads in [true, false] {
+            if plan.workspace_size() > limit {
+                let other = Self::with_share(problem, device, preference, 0, pads)?;
+                plan = std::cmp::min_by_key(plan, other, Self::workspace_size);
+            }
         }
         preference.admit_workspace(plan.workspace_size())?;
         #[cfg(feature = "cuda")]
@@ -57,11 +60,17 @@ impl<L: HeadLoss> Plan<L> {
         Ok(plan)
     }
 
-    fn with_share(problem: Problem<L>, device: Device, preference: Preference, share: usize) -> Result<Self> {
+    fn with_share(
+        problem: Problem<L>,
+        device: Device,
+        preference: Preference,
+        share: usize,
+        pads: bool,
+    ) -> Result<Self> {
         let shared = Preference { backend: None, ..preference.with_workspace_limit(share) };
         let loss = LossPlan::nearest(problem.loss, device, shared, None)?;
         let loss_bytes = loss.workspace_for(problem.wants_gradient());
-        let layout = Layout::new(&problem, device, loss_bytes, shared, preference.workspace_room())?;
+        let layout = Layout::new(&problem, device, loss_bytes, shared, preference.workspace_room(), pads)?;
         Ok(Self { problem, loss, preference: shared.with_workspace_limit(layout.products.bytes()), layout })
     }
 

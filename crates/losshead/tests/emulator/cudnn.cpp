@@ -76,7 +76,7 @@ int cudnnGetCTCLossWorkspaceSize(Handle*, const Tensor* it, const Tensor* gradie
                                  int nondeterministic, const Loss* loss, size_t* bytes) {
   *bytes = 0;
   for (int sample = 0; sample < it->sizes[1]; sample++) *bytes += (gradient ? 8 : 4) * lengths[sample] * frames[sample];
-  return loss->longest > (nondeterministic ? 2047 : 255) ? NOT_SUPPORTED : OK;
+  return loss->longest > (!nondeterministic ? 255 : it->is_f64 ? 1024 : 2047) ? NOT_SUPPORTED : OK;
 }
 
 int cudnnCTCLoss(Handle* handle, const Tensor* it, size_t input, const int* labels, const int* lengths, const int* frames, size_t costs,

@@ -1,5 +1,6 @@
 //! Comparing results, for every operation.
 
+use super::Rig;
 use losshead::{DType, F8E4M3, F8E5M2, Result, bf16, f16};
 use proptest::strategy::Strategy;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -48,24 +49,37 @@ pub fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str) {
     assert!(message.starts_with(start), "{message}");
 }
 
-/// A number of generated cases, times `LOSSHEAD_TEST_SCALE`.
-pub fn scaled(count: u32) -> u32 {
-    count * std::env::var("LOSSHEAD_TEST_SCALE").map_or(1, |it| it.parse().unwrap())
+/// Calls `test` with as many seeds as `LOSSHEAD_TEST_SCALE` says, from 1 on. Threads share them, each with a stream.
+pub fn for_seeds(rig: &Rig, test: impl Fn(&Rig, u64) + Sync) {
+    let seeds = std::env::var("LOSSHEAD_TEST_SCALE").map_or(1, |it| it.parse().unwrap());
+    let threads = std::thread::available_parallelism().unwrap().get();
+    std::thread::scope(|scope| {
+        for first in (1..=seeds).take(threads) {
+            let test = &test;
+            scope.spawn(move || {
+                let own = Rig { preference: rig.preference, ..rig.sibling() };
+                (first..=seeds).step_by(threads).for_each(|seed| test(&own, seed));
+            });
+        }
+    });
 }
 
-pub fn for_cases<S: Strategy>(count: u32, cases: S, test: impl Fn(S::Value)) {
-    let config = Config {
-        cases: scaled(count),
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        max_shrink_iters: 40,
-        ..Config::default()
-    };
-    let passes = |case| {
-        test(case);
-        Ok(())
-    };
-    TestRunner::new(config).run(&cases, passes).unwrap();
+/// Tests `count` generated cases for each seed.
+pub fn for_cases<S: Strategy + Sync>(rig: &Rig, count: u32, cases: S, test: impl Fn(&Rig, S::Value) + Sync) {
+    for_seeds(rig, |rig, seed| {
+        let config = Config {
+            cases: count,
+            rng_seed: RngSeed::Fixed(seed),
+            failure_persistence: None,
+            max_shrink_iters: 40,
+            ..Config::default()
+        };
+        let passes = |case| {
+            test(rig, case);
+            Ok(())
+        };
+        TestRunner::new(config).run(&cases, passes).unwrap();
+    });
 }
 
 pub fn greatest_finite(dtype: DType) -> f64 {

@@ -123,6 +123,8 @@ macro_rules! everywhere {
                 head_sums_the_weight_gradient_in_f32,
                 head_keeps_small_and_large_terms_in_f16,
                 head_lets_no_other_upstream_gradient_swamp_a_row,
+                head_gives_no_gradient_to_a_class_that_its_weight_masks,
+                head_keeps_to_a_limit_that_has_no_room_for_padding,
                 head_with_every_row_ignored_has_a_nan_mean_and_no_gradient,
                 head_names_a_bad_sample_by_its_place_in_the_batch,
                 head_names_tensors_that_do_not_fit,

@@ -14,8 +14,15 @@ use crate::workspace::{Region, Regions};
 use crate::{DType, Error, Operation, Precision, Preference, Reduction, Result};
 use kernel::{Job, NO_PATH, PLANES, Phase, SettleKernel, UNITS};
 
-/// The most labels in a target: with the deterministic algorithm, and with the other. cuDNN 9.19 refuses one more.
-const MOST_LABELS: [usize; 2] = [255, 2047];
+/// The most labels in a target. cuDNN 9.19 refuses one more, but for the other algorithm in f64 all that is known is
+/// that it takes 1,024 and refuses 1,535.
+fn most_labels(dtype: DType, deterministic: bool) -> usize {
+    match dtype {
+        _ if deterministic => 255,
+        DType::F64 => 1024,
+        _ => 2047,
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct CudnnPlan {
@@ -32,7 +39,7 @@ pub struct CudnnPlan {
 
 /// Refuses what cuDNN cannot do, or may not.
 fn check_support(problem: &Problem, preference: Preference, deterministic: bool) -> Result {
-    let (most, labels) = (MOST_LABELS[usize::from(!deterministic)], problem.lattice_labels());
+    let (most, labels) = (most_labels(problem.dtype, deterministic), problem.lattice_labels());
     let rule = if preference.precision == Precision::Full {
         "can underflow on peaked input, so it needs `Precision::Reduced`".into()
     } else if !deterministic && preference.deterministic {
@@ -44,7 +51,7 @@ fn check_support(problem: &Problem, preference: Preference, deterministic: bool)
     } else if problem.options.blank != 0 {
         format!("needs the blank to be class 0, not {}", problem.options.blank)
     } else if labels > most {
-        format!("takes up to {most} labels in a target with this algorithm, and these may have {labels}")
+        format!("takes up to {most} labels in a target with this algorithm and type, and these may have {labels}")
     } else if problem.frames * problem.batch * problem.classes > i32::MAX as usize {
         "takes fewer than 2^31 elements".into()
     } else {

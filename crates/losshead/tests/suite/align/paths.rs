@@ -27,7 +27,7 @@ prop_compose! {
 }
 
 pub fn align_finds_the_references_path_even_among_ties(rig: &Rig) {
-    for_cases(150, cases(), |case| drop(assert_matches(rig, &case)));
+    for_cases(rig, 150, cases(), |rig, case| drop(assert_matches(rig, &case)));
 }
 
 /// A workspace limit makes a GPU keep few checkpoints, as it does for long input. Some targets barely fit.

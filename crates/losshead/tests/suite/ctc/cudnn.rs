@@ -54,8 +54,7 @@ prop_compose! {
 }
 
 pub fn cudnn_gives_what_our_kernels_do(rig: &Rig) {
-    let rig = pinned(rig, true);
-    for_cases(200, cases(), |case| {
+    for_cases(&pinned(rig, true), 200, cases(), |rig, case| {
         let found = rig.run(&case);
         assert_near(&case, &found);
         assert_eq!(rig.run(&case), found, "it claims to be deterministic");
@@ -108,10 +107,10 @@ pub fn cudnn_treats_masks_and_poison_as_our_kernels_do(rig: &Rig) {
 pub fn cudnn_takes_long_targets_only_without_determinism(rig: &Rig) {
     let case = |labels| with_host_labels(Case::random(0, [400, 1, 30], labels));
     assert_refused(pinned(rig, true).try_run(&case(256)), "cuDNN's CTC takes up to 255 labels");
-    let longest = |labels| with_host_labels(Case::random(0, [2600, 1, 30], labels));
-    assert_refused(pinned(rig, false).try_run(&longest(2048)), "cuDNN's CTC takes up to 2047 labels");
-    for (dtype, bound) in [(DType::F32, 5e-2), (DType::F64, 1e-3)] {
-        let mut case = longest(2047).with_dtype(dtype);
+    for (dtype, most, bound) in [(DType::F32, 2047, 5e-2), (DType::F64, 1024, 1e-9)] {
+        let long = |labels| with_host_labels(Case::random(0, [2600, 1, 30], labels)).with_dtype(dtype);
+        assert_refused(pinned(rig, false).try_run(&long(most + 1)), &format!("cuDNN's CTC takes up to {most} labels"));
+        let mut case = long(most);
         case.options.reduction = Reduction::Sum;
         let (found, expected) = (pinned(rig, false).run(&case), case.expected());
         assert!(

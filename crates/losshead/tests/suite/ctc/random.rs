@@ -44,7 +44,7 @@ prop_compose! {
 }
 
 pub fn small_problems_match_the_reference(rig: &Rig) {
-    for_cases(400, cases(), |case| drop(assert_matches(rig, &case)));
+    for_cases(rig, 400, cases(), |rig, case| drop(assert_matches(rig, &case)));
 }
 
 /// Both sides of each change of row kernel, and odd widths whose rows are not aligned.
@@ -80,7 +80,7 @@ pub fn every_length_of_target_matches_the_reference(rig: &Rig) {
 }
 
 pub fn forward_backward_fused_and_easy_calls_give_the_same_bits(rig: &Rig) {
-    for_cases(40, cases(), |case| {
+    for_cases(rig, 40, cases(), |rig, case| {
         // The gradient's layout decides whether a GPU reads by vectors, and so the order of its sums.
         let case = Case { upstream: None, storage: Storage { gradient: case.storage.input, ..case.storage }, ..case };
         let (gpu, stream, fused) = (rig.cudarc.as_ref(), &rig.stream, rig.run(&case));

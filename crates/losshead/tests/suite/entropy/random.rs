@@ -23,7 +23,7 @@ prop_compose! {
 }
 
 pub fn entropy_of_small_problems_matches_the_reference(rig: &Rig) {
-    for_cases(150, cases(), |case| drop(assert_matches(rig, &case)));
+    for_cases(rig, 150, cases(), |rig, case| drop(assert_matches(rig, &case)));
 }
 
 /// One for each size of team and number of rounds, with rows that start anywhere in a vector.

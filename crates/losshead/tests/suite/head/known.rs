@@ -52,6 +52,23 @@ pub fn head_lets_no_other_upstream_gradient_swamp_a_row(rig: &Rig) {
     assert_eq!(with(&[0, 1, 2], &[1.0, f64::INFINITY, 1.0])[0][..4], usual[0][..4]);
 }
 
+/// Zero times that weight is NaN, in the rows that only pad a chunk.
+pub fn head_gives_no_gradient_to_a_class_that_its_weight_masks(rig: &Rig) {
+    for dtype in [DType::F32, DType::Bf16] {
+        let inner = Inner::Entropy(tokens(dtype, 3, &[0; 4], Reduction::Sum));
+        let tensors = [vec![1.0; 4], vec![0.0, f64::NEG_INFINITY, 0.0], vec![0.0; 3]];
+        let case = Case { tensors, has_bias: false, wants: [false, true, false], ..Case::random(0, inner, 1) };
+        assert_eq!(case.run(rig).unwrap().gradients[1], [-2.0, 0.0, 2.0]);
+    }
+}
+
+/// The padded copy of this weight would take 50 kB, and the sums of its gradient twice that.
+pub fn head_keeps_to_a_limit_that_has_no_room_for_padding(rig: &Rig) {
+    let case = Case::random(0, Inner::Entropy(tokens(DType::Bf16, 401, &[0, 400], Reduction::Sum)), 64);
+    let limited = Rig { preference: rig.preference.with_workspace_limit(140_000), ..rig.sibling() };
+    assert_matches(&limited, &Case { has_bias: false, is_wide: true, wants: [true, true, false], ..case });
+}
+
 pub fn head_with_every_row_ignored_has_a_nan_mean_and_no_gradient(rig: &Rig) {
     for (dtype, is_captured) in [(DType::F32, false), (DType::F16, false), (DType::F16, true)] {
         let inner = Inner::Entropy(tokens(dtype, 5, &[-100; 3], Reduction::Mean));

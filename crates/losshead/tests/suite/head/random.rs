@@ -33,16 +33,17 @@ prop_compose! {
     }
 }
 
-fn assert_heads_match(rig: &Rig, losses: impl Strategy<Value = Inner>) {
+fn assert_heads_match(rig: &Rig, losses: impl Strategy<Value = Inner> + Sync) {
     let layers = (any::<u64>(), prop_oneof![0..12usize, Just(16)], any::<[bool; 3]>(), [prop::bool::weighted(0.8); 3]);
     let places = (
         [select(&Order::ALL), select(&Order::ALL)],
         prop_oneof![Just(None), Just(Some(0)), (0..40_000usize).prop_map(Some)],
     );
     for_cases(
+        rig,
         80,
         (losses, layers, places),
-        |(inner, (seed, hidden, [has_bias, is_wide, is_captured], wants), (orders, extra))| {
+        |rig, (inner, (seed, hidden, [has_bias, is_wide, is_captured], wants), (orders, extra))| {
             let case = Case { has_bias, wants, is_wide, orders, is_captured, ..Case::random(seed, inner, hidden) };
             let rig = extra.map_or_else(|| rig.sibling(), |extra| cramped(rig, &case, extra));
             assert!(assert_matches(&rig, &case).workspace_size <= rig.preference.workspace_limit.unwrap_or(usize::MAX));

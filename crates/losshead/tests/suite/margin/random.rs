@@ -25,7 +25,7 @@ prop_compose! {
 }
 
 pub fn margin_of_small_problems_matches_the_reference(rig: &Rig) {
-    for_cases(300, cases(), |case| drop(assert_matches(rig, &case)));
+    for_cases(rig, 300, cases(), |rig, case| drop(assert_matches(rig, &case)));
 }
 
 /// Both sides of each change of team, with labels at the ends of rows that are not aligned.
@@ -87,7 +87,7 @@ pub fn margin_of_many_rows_matches_the_reference(rig: &Rig) {
 }
 
 pub fn margin_gives_the_same_bits_from_every_call(rig: &Rig) {
-    for_cases(30, cases(), |case| {
+    for_cases(rig, 30, cases(), |rig, case| {
         // The gradient's layout decides whether a GPU reads by vectors, and so the order of its sums.
         let case = Case { upstream: None, orders: [case.orders[0]; 3], ..case };
         let (fused, stream, mut it) = (case.run(rig).unwrap(), &rig.stream, case.load(rig).unwrap());

@@ -1,6 +1,6 @@
 //! Every type, layout, epilogue and scale mode against the reference.
 
-use super::super::scaled;
+use super::super::for_seeds;
 use super::reference::compare;
 use super::{Case, Order, Rig, Term, assert_all_match, assert_matches};
 use losshead::DType::{self, Bf16, F8E4M3, F8E5M2, F16, F32, F64};
@@ -101,7 +101,7 @@ fn drawn(seed: u64, largest: usize) -> Case {
 }
 
 pub fn matmul_of_random_problems_matches_the_reference(rig: &Rig) {
-    assert_all_match(rig, (0..scaled(700)).map(|seed| drawn(seed.into(), 176)));
+    for_seeds(rig, |rig, round| assert_all_match(rig, (700 * (round - 1)..700 * round).map(|seed| drawn(seed, 176))));
 }
 
 pub fn matmul_of_a_thousand_rows_matches_the_reference(rig: &Rig) {

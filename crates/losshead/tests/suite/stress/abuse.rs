@@ -75,7 +75,7 @@ impl Flaw {
 pub fn a_spoiled_call_is_refused_and_the_next_is_right(rig: &Rig) {
     let sizes = (2..6usize, 2..40usize, 2..6usize, 2..20usize);
     let cases = (select(&OPERATIONS), select(&FLOATS), sizes, select(&Flaw::ALL), any::<[Index; 3]>());
-    for_cases(400, cases, |(operation, dtype, sizes, flaw, choices)| {
+    for_cases(rig, 400, cases, |rig, (operation, dtype, sizes, flaw, choices)| {
         let call = Call::new(operation, dtype, sizes.into());
         let (plan, mut spoiled) = (call.plan(rig).unwrap(), call.clone());
         if !flaw.spoil(&mut spoiled, choices) || (spoiled.shortfall > 0 && plan.workspace_size == 0) {
