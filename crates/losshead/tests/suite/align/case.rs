@@ -68,16 +68,16 @@ fn best_path(rows: &[Vec<f64>], target: &[i64], blank: i64) -> Option<Vec<i64>> 
     let mut best: Vec<_> = (0..states.len()).map(|state| if state == 0 { 0.0 } else { f64::NEG_INFINITY }).collect();
     let mut steps = Vec::new();
     for row in rows {
-        let wildcard = row.iter().copied().fold(f64::MIN, f64::max) - 1.0 / 64.0;
+        // Distances from the top keep the tie between two frames that a wildcard could take, which rounding would break.
+        let top = row.iter().copied().fold(f64::MIN, f64::max);
+        let score = |state: usize| row.get(states[state] as usize).map_or(-1.0 / 64.0, |x| x - top);
         let step = |state: usize| {
             let most = if state >= 2 && states[state] != states[state - 2] { 2 } else { state.min(1) };
             (1..=most).fold(0, |chosen, back| if best[state - back] > best[state - chosen] { back } else { chosen })
                 as u8
         };
         let backs: Vec<_> = (0..states.len()).map(step).collect();
-        best = (0..states.len())
-            .map(|state| best[state - usize::from(backs[state])] + row.get(states[state] as usize).unwrap_or(&wildcard))
-            .collect();
+        best = (0..states.len()).map(|state| best[state - usize::from(backs[state])] + score(state)).collect();
         steps.push(backs);
     }
     let last = states.len() - 1;
