@@ -1,6 +1,7 @@
 //! Test data on either device, and the ways that it can lie in memory.
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use cudarc::driver::result::memset_d8_async;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use losshead::{DType, Device, F8E4M3, F8E5M2, View, ViewMut, bf16, f16};
 use std::sync::Arc;
@@ -130,14 +131,14 @@ impl Buffer {
     /// One byte more than `bytes`, so that the workspace can start at an odd address. It is
     /// garbage, or with `LOSSHEAD_TEST_UNINITIALIZED` left for compute-sanitizer's initcheck to watch.
     pub fn workspace(gpu: Gpu, bytes: usize) -> Self {
-        match gpu.filter(|_| std::env::var_os("LOSSHEAD_TEST_UNINITIALIZED").is_some()) {
-            Some(stream) => {
-                // SAFETY: the host never reads it.
-                let memory = unsafe { stream.alloc(bytes + 1) }.unwrap();
-                Self { dtype: DType::U8, len: bytes + 1, host: Vec::new(), gpu: Some(memory) }
-            }
-            None => Self::new(gpu, DType::U8, std::iter::repeat_n(GARBAGE, bytes + 1)),
+        let Some(stream) = gpu else { return Self::new(gpu, DType::U8, std::iter::repeat_n(GARBAGE, bytes + 1)) };
+        // SAFETY: the host never reads it.
+        let memory = unsafe { stream.alloc(bytes + 1) }.unwrap();
+        if std::env::var_os("LOSSHEAD_TEST_UNINITIALIZED").is_none() {
+            // SAFETY: the memory has that many bytes, and the stream is its own.
+            unsafe { memset_d8_async(memory.device_ptr(stream).0, GARBAGE, bytes + 1, stream.cu_stream()) }.unwrap();
         }
+        Self { dtype: DType::U8, len: bytes + 1, host: Vec::new(), gpu: Some(memory) }
     }
 
     pub fn overwrite(&mut self, values: &[i64]) {

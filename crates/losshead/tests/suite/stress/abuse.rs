@@ -75,6 +75,8 @@ impl Flaw {
 pub fn a_spoiled_call_is_refused_and_the_next_is_right(rig: &Rig) {
     let sizes = (2..6usize, 2..40usize, 2..6usize, 2..20usize);
     let cases = (select(&OPERATIONS), select(&FLOATS), sizes, select(&Flaw::ALL), any::<[Index; 3]>());
+    // Filling the workspace that a head would take for cuBLASLt is most of the time otherwise.
+    let rig = &Rig { preference: rig.preference.with_workspace_limit(1 << 20), ..rig.sibling() };
     for_cases(rig, 400, cases, |rig, (operation, dtype, sizes, flaw, choices)| {
         let call = Call::new(operation, dtype, sizes.into());
         let (plan, mut spoiled) = (call.plan(rig).unwrap(), call.clone());
@@ -83,8 +85,7 @@ pub fn a_spoiled_call_is_refused_and_the_next_is_right(rig: &Rig) {
         }
         let expected = call.run(&plan, rig).unwrap();
         assert!(spoiled.run(&plan, rig).is_err(), "{spoiled:?}");
-        // Its own plan may ask for more workspace than there is.
-        if let Some(own) = spoiled.plan(rig).ok().filter(|own| own.workspace_size < 1 << 27) {
+        if let Ok(own) = spoiled.plan(rig) {
             assert!(spoiled.run(&own, rig).is_err(), "{spoiled:?}");
         }
         assert!(call.run(&plan, rig).unwrap() == expected);
