@@ -36,9 +36,6 @@ def _apply(
         require_tensors(weight=weight)
         refuse_gradients("class weights get none", weight=weight)
         weight = weight.to(math_dtype(rows))
-    # The library checks these shapes sooner.
-    if rows.ndim == 2 and target.ndim == 1 and not rows.is_meta:
-        return loss(rows, reduction, target, weight, *options)
     shape = rows.shape[:-1]
     if target.shape != shape and (shape or target.shape != (1,)):
         raise invalid("target", f"shape {list(target.shape)}", f"shape {list(shape)}")

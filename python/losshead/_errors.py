@@ -22,11 +22,6 @@ def require_tensors(**arguments: object) -> None:
             raise invalid(name, type(value).__name__, "a tensor")
 
 
-def is_capturing() -> bool:
-    """Whether a CUDA graph is capturing the current stream. CUDA must be in use."""
-    return torch._C._cuda_isCurrentStreamCapturing()
-
-
 def check() -> None:
     """Waits for the GPUs in use, and raises an `InputError` if a loss has met a bad label or length on one.
 
@@ -34,7 +29,7 @@ def check() -> None:
     the current stream is being captured.
     """
     gpus = set(_native.used_gpus())
-    if gpus and not is_capturing():
+    if gpus and not torch.cuda.is_current_stream_capturing():
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
         _native.raise_report()

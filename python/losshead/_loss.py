@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.autograd import Function
 
 from losshead import _native, _preference
-from losshead._errors import is_capturing
 from losshead._operator import LIBRARY, Operator, as_operands, is_direct, is_transforming
 from losshead._preference import Preference
 
@@ -32,6 +31,11 @@ def math_dtype(input: Tensor) -> torch.dtype:
 def is_in_backward() -> bool:
     """Checkpointing runs forward again there."""
     return torch._C._current_graph_task_id() != -1
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    """Whether work on it would go into a CUDA graph."""
+    return tensor.is_cuda and torch._C._cuda_isCurrentStreamCapturing()
 
 
 def _is_worth_widening(input: Tensor) -> bool:
@@ -85,7 +89,7 @@ class Loss:
             and (input.dtype in _UNROUNDED or _is_worth_widening(input))
             and arguments[1] != "none"
             and torch.is_grad_enabled()
-            and not (input.is_cuda and is_capturing())
+            and not _is_captured(input)
         )
         result: Tensor = (_apply_early if is_early else _apply_late)(input, self, arguments)
         return result
@@ -112,7 +116,7 @@ def restore(ctx: Any) -> list[Any]:
 def scaled(gradient: Tensor, upstream: Tensor, dtype: torch.dtype) -> Tensor:
     """A gradient that forward saved, times the upstream one and rounded once. At its last use it is overwritten."""
     if is_direct((gradient, upstream)):
-        is_kept = torch._C._autograd._get_current_graph_task_keep_graph() or (upstream.is_cuda and is_capturing())
+        is_kept = torch._C._autograd._get_current_graph_task_keep_graph() or _is_captured(upstream)
         result = gradient if gradient.dtype is dtype and not is_kept else torch.empty_like(gradient, dtype=dtype)
         if _native.scale_gradient(None if result is gradient else gradient, upstream, result):
             return result
@@ -136,11 +140,8 @@ class _Early(Function):
             wide = input.float()
             arguments = wide, *arguments[1:]
         result, gradient = wide.new_empty(()), torch.empty_like(wide)
-        try:
-            loss.run((result, gradient, None, is_in_backward(), None), _preference.current(), arguments)
-        except TypeError:
-            loss.forward.check_scalars(arguments)
-            raise
+        call = result, gradient, None, is_in_backward(), None
+        loss.forward.checked(arguments, loss.run, call, _preference.current(), arguments)
         ctx.save_for_backward(input, gradient)
         return result
 

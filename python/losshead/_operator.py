@@ -65,20 +65,20 @@ class Operator:
 
     def compute(self, *arguments: Any) -> Any:
         outputs = self.allocate(*arguments)
-        try:
-            self.fill(outputs, *arguments)
-        except TypeError:
-            self.check_scalars(arguments)
-            raise
+        self.checked(arguments, self.fill, outputs, *arguments)
         return outputs
 
-    def check_scalars(self, arguments: tuple[Any, ...]) -> None:
-        for parameter, value in zip(self.registered._schema.arguments, arguments, strict=True):
-            kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
-            if not isinstance(value, _SCALARS.get(kind, object)) and (
-                value is not None or kind == str(parameter.real_type)
-            ):
-                raise invalid(parameter.name, repr(value), f"type {kind}") from None
+    def checked(self, arguments: tuple[Any, ...], work: Callable[..., None], *given: Any) -> None:
+        """Does `work(*given)`. If a scalar among the operator's `arguments` has the wrong type, the error names it."""
+        try:
+            work(*given)
+        except TypeError:
+            for parameter, value in zip(self.registered._schema.arguments, arguments, strict=True):
+                kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
+                is_absent = value is None and kind != str(parameter.real_type)
+                if not is_absent and not isinstance(value, _SCALARS.get(kind, object)):
+                    raise invalid(parameter.name, repr(value), f"type {kind}") from None
+            raise
 
     def pretend(self, *arguments: Any) -> Any:
         """One meta tensor brings a call here, so an output that is real would stay unwritten."""

@@ -6,6 +6,7 @@ use crate::processor::Processor;
 use anyhow::Result;
 use losshead::align::{Options, Plan, Problem, align};
 use losshead::ctc::Batch;
+use losshead::ctc::InputKind;
 use losshead::{DType, Device};
 use rand::prelude::*;
 use std::fmt;
@@ -48,7 +49,7 @@ impl Benchmark for Shape {
             batch,
             classes,
             targets: self.0.problem(dtype).targets,
-            options: Options::default(),
+            options: Options { input_kind: InputKind::LogProbs, ..Options::default() },
         };
         let (plan, planning) = microseconds(|| Plan::new(problem, stream.device(), arguments.preference()));
         let (plan, elements) = (plan?, frames * batch * classes);
@@ -73,7 +74,8 @@ impl Benchmark for Shape {
         };
         let first_run = run(true)?;
         let [time, easy] = [true, false].map(|is_planned| timing::wall(processor, 1, |_| run(is_planned).map(drop)));
-        let memory = timing::traffic_time(processor, elements * dtype.size())?;
+        // Of log-probabilities, only the blank and the labels are read.
+        let memory = timing::traffic_time(processor, frames * batch * classes.min(labels + 1) * dtype.size())?;
         let latency = if stream.device() == Device::Cpu { 0.0 } else { 2.0 * frames as f64 * ctc::FRAME_LATENCY };
         Ok(Row {
             workload: format!("{self} {dtype}"),

@@ -1,7 +1,7 @@
 //! The CTC workloads.
 
 use super::loss::Workload;
-use super::timing::{microseconds, per_round};
+use super::timing::{microseconds, wall};
 use super::{Arguments, Benchmark, Row, parse_sizes};
 use crate::elements::Elements;
 use crate::processor::{Buffer, Processor};
@@ -93,18 +93,9 @@ fn cudnn_time(
     let [targets, input_lengths, target_lengths] = integers.each_ref().map(View::from);
     let targets = targets.shaped([batch, integers[0].len() / batch]);
     let tensors = Batch { input: input.view().shaped(shape), targets, input_lengths, target_lengths };
-    let time = per_round(|rounds| {
-        for _ in 0..rounds {
-            plan.fused(
-                &tensors,
-                None,
-                loss.view_mut(),
-                gradient.view_mut().shaped(shape),
-                workspace.view_mut(),
-                stream,
-            )?;
-        }
-        Ok(stream.check()?)
+    let time = wall(processor, 1, |_| {
+        let gradient = gradient.view_mut().shaped(shape);
+        Ok(plan.fused(&tensors, None, loss.view_mut(), gradient, workspace.view_mut(), stream)?)
     });
     time.map(Some)
 }

@@ -50,11 +50,8 @@ impl Selection {
 
     /// A bad length keeps nothing, and a bad label its row. The loss reports both.
     fn from_integers(samples: Samples, grid @ [_, inner]: [usize; 2], integers: &[i64], ignored: Option<i64>) -> Self {
-        let (mut table, mut places) = (Vec::new(), Vec::new());
+        let (mut table, mut places) = (Vec::with_capacity(integers.len()), Vec::new());
         if samples == Samples::Rows {
-            if ignored.is_none_or(|ignored| !integers.contains(&ignored)) {
-                return Self::everything(samples, grid);
-            }
             table.extend((0..).zip(integers).filter(|(_, label)| Some(**label) != ignored).map(|(row, _)| row));
         } else {
             places.push(0);

@@ -42,9 +42,10 @@ impl<L: Projected> Call<'_, L> {
     ///
     /// See the type.
     pub unsafe fn run(&self) -> Result {
-        let Plan { problem, layout, .. } = self.plan;
+        let Plan { problem, layout, preference, .. } = self.plan;
         let (grid, keep) = (problem.grid(), problem.loss.keep(&self.labels));
-        let mask = (!keep.tensor.on_host && (layout.is_brief || self.stream.is_capturing()?)).then_some(keep);
+        let is_brief = layout.is_brief(problem, self.stream.device(), *preference);
+        let mask = (!keep.tensor.on_host && (is_brief || self.stream.is_capturing()?)).then_some(keep);
         // SAFETY: the caller vouches for the tensors, and the layout has room for all that the steps name.
         unsafe {
             let selection = match mask {
@@ -64,7 +65,7 @@ impl<L: Projected> Call<'_, L> {
     /// The loss checks host labels here, before anything is written.
     unsafe fn prepare(&self, selection: &Selection, mask: Option<Keep>) -> Result<Shared<L>> {
         let (Plan { problem, layout, .. }, [outer, inner]) = (self.plan, self.plan.problem.grid());
-        let at = layout.places(self.layer, self.workspace, self.stream.device() == Device::Cpu);
+        let at = layout.places(problem, self.layer, self.workspace, self.stream.device() == Device::Cpu);
         // SAFETY: the region has room for the table, and the selection outlives the run.
         let table = unsafe { self.stream.place_integers(&selection.table, layout.table.within(self.workspace)) }?;
         // With no row kept there is no entry to read, but the loss must still know that rows were dropped.

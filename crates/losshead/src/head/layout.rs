@@ -36,12 +36,8 @@ struct Matrix {
 pub struct Layout {
     /// The most rows in a chunk.
     pub capacity: usize,
-    /// There is one chunk, and dropping rows from it would save less than waiting for their labels costs.
-    pub is_brief: bool,
     /// A chunk that is not full is padded to a multiple of this many rows.
     row_step: usize,
-    /// Classes and features.
-    sizes: [usize; 2],
     /// The classes before this are read in place. The *rest* are read from a copy, padded with zeros to these sizes.
     even_classes: usize,
     rest_sizes: [usize; 2],
@@ -69,10 +65,9 @@ impl Layout {
         limit: usize,
         pads: bool,
     ) -> Result<Self> {
-        let (dtype, sizes @ [classes, hidden]) = (problem.loss.dtype(), [problem.classes(), problem.hidden]);
-        let on_tensor_cores = device != Device::Cpu
-            && (dtype.size() == 2 || (dtype, for_products.precision) == (DType::F32, Precision::Reduced));
-        let in_place = if on_tensor_cores && pads { aligned_part(classes, hidden) } else { sizes };
+        let sizes = [problem.classes(), problem.hidden];
+        let in_place =
+            if pads && uses_tensor_cores(problem, device, for_products) { aligned_part(sizes) } else { sizes };
         let with = |capacity, product_bytes| {
             Self::with_sizes(problem, device, in_place, [loss_bytes, product_bytes], capacity)
         };
@@ -91,9 +86,7 @@ impl Layout {
                 even_share.next_multiple_of(if even_share < rows { unit } else { GRANULE }).clamp(least, most);
             let layout = with(capacity, with(capacity, 0)?.product_bytes(problem, device, for_products)?)?;
             if layout.size <= limit || capacity == least {
-                let terms = rows.saturating_mul(classes).saturating_mul(hidden);
-                let is_brief = rows <= capacity && terms <= BRIEF_TERMS[usize::from(!on_tensor_cores)];
-                return Ok(Self { is_brief, ..layout });
+                return Ok(layout);
             }
             most = capacity.saturating_sub((layout.size - limit).div_ceil(row_bytes)).max(capacity / 2);
         }
@@ -141,9 +134,7 @@ impl Layout {
         };
         Ok(Self {
             capacity,
-            is_brief: false,
             row_step: if device == Device::Cpu { 1 } else { TILE },
-            sizes: [classes, hidden],
             even_classes,
             rest_sizes: [rest_classes, depth],
             rest,
@@ -169,7 +160,7 @@ impl Layout {
             let address = if storage.aligned { 0 } else { storage.dtype.size() };
             Tensor { address, dtype: storage.dtype, on_host, strides: storage.strides }
         });
-        let places = self.places(layer, 0, on_host);
+        let places = self.places(problem, layer, 0, on_host);
         let backward = |adds| places.backward(self.capacity, problem.wants_input_gradient, adds);
         let mut all = places.forward(self.capacity).chain(backward(false)).chain(backward(true));
         let most = all.try_fold(0, |most, terms| terms.workspace_size(device, preference).map(|it| it.max(most)))?;
@@ -177,7 +168,20 @@ impl Layout {
         Ok(most + spare)
     }
 
-    pub fn places(&self, layer: Parameters<Tensor>, workspace: usize, on_host: bool) -> Places {
+    /// There is one chunk, and dropping rows from it would save less than waiting for their labels costs.
+    pub fn is_brief<L: Projected>(&self, problem: &Problem<L>, device: Device, for_products: Preference) -> bool {
+        let rows = problem.grid()[0] * problem.grid()[1];
+        let most_terms = BRIEF_TERMS[usize::from(!uses_tensor_cores(problem, device, for_products))];
+        rows <= self.capacity && rows.saturating_mul(problem.classes()).saturating_mul(problem.hidden) <= most_terms
+    }
+
+    pub fn places<L: Projected>(
+        &self,
+        problem: &Problem<L>,
+        layer: Parameters<Tensor>,
+        workspace: usize,
+        on_host: bool,
+    ) -> Places {
         let tensor = |&Matrix { region, dtype, pitch }: &Matrix| Tensor {
             address: region.within(workspace),
             dtype,
@@ -189,7 +193,8 @@ impl Layout {
         let mut rest = self.rest.map(tensor);
         rest.gradients = [0, 1].map(|it| layer.gradients[it].and(rest.gradients[it]));
         let [features, logits, logit_gradient, feature_gradient, ones] = self.chunk.each_ref().map(tensor);
-        let ([classes, hidden], [padded, depth], first) = (self.sizes, self.rest_sizes, self.even_classes);
+        let ([padded, depth], first) = (self.rest_sizes, self.even_classes);
+        let (classes, hidden) = (problem.classes(), problem.hidden);
         let parts = [
             Part { first: 0, classes: first, padded: first, layer: even },
             Part { first, classes: classes - first, padded, layer: rest },
@@ -204,8 +209,13 @@ impl Layout {
     }
 }
 
+fn uses_tensor_cores<L: Projected>(problem: &Problem<L>, device: Device, for_products: Preference) -> bool {
+    let dtype = problem.loss.dtype();
+    device != Device::Cpu && (dtype.size() == 2 || (dtype, for_products.precision) == (DType::F32, Precision::Reduced))
+}
+
 /// The classes that tensor cores read in place, and the features with their padding.
-fn aligned_part(classes: usize, hidden: usize) -> [usize; 2] {
+fn aligned_part([classes, hidden]: [usize; 2]) -> [usize; 2] {
     let even_classes = match (classes % GRANULE, hidden % GRANULE) {
         (0, 0) => classes,
         (_, 0) if classes * hidden > SMALL_WEIGHT => classes / TILE * TILE,

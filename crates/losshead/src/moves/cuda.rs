@@ -48,6 +48,7 @@ pub unsafe fn move_rows(step: &Move, queue: &Queue) -> Result {
         has_labels: ignored.is_some().into(),
         ignored: ignored.unwrap_or(0) as u64,
         factor_at: step.factor_at as u64,
+        only_scales: step.only_scales().into(),
     };
     // SAFETY: the caller's duty is the same.
     unsafe { queue.launch(function, launch, &job) }

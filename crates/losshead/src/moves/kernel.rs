@@ -33,6 +33,7 @@ pub struct MoveJob {
     pub has_labels: u64,
     pub ignored: u64,
     pub factor_at: u64,
+    pub only_scales: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +66,7 @@ fn move_rows<F: Real>(job: &MoveJob, #[comptime] from: DType, #[comptime] to: DT
     let mut factor = F::new(1.0f32);
     if job.factor_at != 0 {
         factor = load::<F>(job.factor_at, Space::Global);
-        if job.from.address == job.to.address && factor == F::new(1.0f32) {
+        if job.only_scales != 0 && factor == F::new(1.0f32) {
             terminate!();
         }
     }
