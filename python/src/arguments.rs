@@ -2,7 +2,6 @@
 
 use crate::dlpack;
 use crate::error::Result;
-use crate::pages::ask_for_huge_pages;
 use losshead::ctc::InputKind;
 use losshead::{DType, Device, Error, Precision, Preference, View, ViewMut};
 use pyo3::prelude::*;
@@ -41,11 +40,8 @@ pub fn view<'a>(name: &'static str, tensor: &'a Tensor) -> Result<View<'a>> {
 /// For a tensor that the package has just made.
 pub fn view_mut<'a>(name: &'static str, tensor: &'a Tensor) -> Result<ViewMut<'a>> {
     with_parts(name, tensor, |device, dtype, address, span, [shape, strides]| {
-        if device == Device::Cpu {
-            ask_for_huge_pages(address, span * dtype.size());
-        }
         // SAFETY: as above, and nothing else has the tensor yet.
-        unsafe { ViewMut::from_raw(device, dtype, address, span) }.laid_out(name, shape, strides)
+        unsafe { ViewMut::from_raw(device, dtype, address, span) }.in_huge_pages().laid_out(name, shape, strides)
     })
 }
 

@@ -127,11 +127,7 @@ impl Allocator for Exchange {
                     Error::Cuda { call: "torch.empty", message }
                 });
             }
-            let address = (*memory).tensor.address();
-            if device == Device::Cpu {
-                crate::pages::ask_for_huge_pages(address, bytes);
-            }
-            let result = run(ViewMut::from_raw(device, DType::U8, address, bytes));
+            let result = run(ViewMut::from_raw(device, DType::U8, (*memory).tensor.address(), bytes));
             ((*memory).delete)(memory);
             result
         }

@@ -6,7 +6,6 @@ mod direct;
 mod dlpack;
 mod error;
 mod losses;
-mod pages;
 mod products;
 mod streams;
 mod threads;

@@ -95,7 +95,7 @@ impl Output {
             Storage::Cuda(gpu) => for_elements!(name, dtype, &mut gpu.slice, CudaStorageSlice, it => ViewMut::from(it)),
             _ => return Err(unserved(place)),
         };
-        whole.laid_out(name, layout.dims(), layout.stride()).map_err(Error::wrap)
+        whole.in_huge_pages().laid_out(name, layout.dims(), layout.stride()).map_err(Error::wrap)
     }
 
     pub fn into_parts(self) -> (Storage, Shape) {

@@ -169,12 +169,14 @@ impl Stream {
             _ if bytes == 0 => run(unsafe { ViewMut::from_raw(self.device(), DType::U8, 0, 0) }),
             _ if let Some(allocator) = self.1 => {
                 let (mut run, twice) = (Some(run), || Error::invalid("allocator", "two loans", "one"));
-                allocator.lend(self.device(), bytes, &mut |workspace| run.take().ok_or_else(twice)?(workspace))
+                allocator.lend(self.device(), bytes, &mut |workspace| {
+                    run.take().ok_or_else(twice)?(workspace.in_huge_pages())
+                })
             }
             Queue::Cpu => {
                 let mut memory = bytemuck::try_zeroed_slice_box::<u8>(bytes)
                     .map_err(|()| Error::OutOfMemory { device: Device::Cpu, bytes })?;
-                run(ViewMut::from(&mut *memory))
+                run(ViewMut::from(&mut *memory).in_huge_pages())
             }
             #[cfg(feature = "cuda")]
             Queue::Cuda(queue) => queue.with_workspace(bytes, run),

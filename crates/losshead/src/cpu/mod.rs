@@ -2,6 +2,7 @@
 
 mod fp8;
 pub(crate) mod math;
+pub(crate) mod pages;
 pub(crate) mod row;
 pub(crate) mod samples;
 pub(crate) mod workers;

@@ -166,6 +166,16 @@ impl<'a> ViewMut<'a> {
         Self { header: Header::flat(dtype, device, len), sink: Sink::Address(address, PhantomData) }
     }
 
+    /// For host memory that was just allocated: asks Linux for huge pages if it is large, since faulting in small
+    /// ones takes longer than a loss does. Its contents stay as they are, and a GPU's memory is left alone.
+    pub fn in_huge_pages(self) -> Self {
+        let Header { dtype, device, offset, capacity, .. } = self.header;
+        if let (Device::Cpu, Sink::Address(address, _)) = (device, &self.sink) {
+            crate::cpu::pages::ask_for_huge_pages(address + offset * dtype.size(), capacity * dtype.size());
+        }
+        self
+    }
+
     /// The same view for a shorter time, so that this one can be used again.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         let sink = match &mut self.sink {

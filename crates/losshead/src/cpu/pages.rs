@@ -1,6 +1,5 @@
 //! Huge pages for new host memory.
 
-/// A large new buffer has no pages yet, and faulting in small ones takes longer than a loss does.
 pub fn ask_for_huge_pages(_address: usize, _bytes: usize) {
     #[cfg(target_os = "linux")]
     if _bytes >= 4 << 20 {
