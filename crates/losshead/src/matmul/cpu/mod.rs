@@ -51,7 +51,8 @@ impl CpuPlan {
         let ([batch, m, n], k, math) = (product.shape, product.k, product.math());
         let terms = (batch * m * n).saturating_mul(k.max(1));
         let widens = product.a.elements.dtype() != math;
-        let by_column = m <= FEW_ROWS && n >= 2 * NARROW_TILE && product.w.elements.storage.strides[2] == 1;
+        let is_wide = n >= 2 * NARROW_TILE || (n >= 2 * m && k >= DEPTH / 2);
+        let by_column = m <= FEW_ROWS && is_wide && product.w.elements.storage.strides[2] == 1;
         let is_direct = !widens && !by_column && product.d.dtype() == math;
         let [rows, columns] = if is_direct { [m, n] } else { [TILE, if by_column { NARROW_TILE } else { TILE }] };
         let tile = [rows.min(m).max(1), columns.min(n).max(1)];
