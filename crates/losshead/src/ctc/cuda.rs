@@ -20,6 +20,9 @@ const SHARED_LIMIT: usize = 48 << 10;
 const FEW_TILES: usize = 128;
 /// Units that leave a large GPU about half empty.
 const ROOMY_UNITS: usize = 160 << 10;
+/// Planes of the posteriors that a large GPU holds at once, and the shared memory that it has for each.
+const RESIDENT_PLANES: usize = 132 * 16;
+const SHARED_PER_PLANE: usize = 12 << 10;
 /// With more classes than this, a column for each is slow to fetch, and must be the much smaller table.
 const FEW_CLASSES: usize = 128;
 
@@ -69,6 +72,16 @@ impl fmt::Display for Knobs {
     }
 }
 
+/// Each plane repeats some of a chunk's work, so a chunk gets several only if the GPU has room for all at once.
+fn posterior_planes(problem: &Problem, columns: usize) -> usize {
+    let plane = PLANE as usize;
+    let for_speed = RESIDENT_PLANES / (problem.frames.div_ceil(CHUNK) * problem.batch).max(1);
+    let for_shared_memory = kernels::posterior_shared_bytes(problem.dtype.math(), columns).div_ceil(SHARED_PER_PLANE);
+    // The loss must not be the last thing done.
+    let for_loss = problem.batch.div_ceil(4 * plane);
+    for_speed.max(for_shared_memory).max(for_loss).min(kernels::POSTERIOR_UNITS as usize / plane)
+}
+
 /// All that planning decides. It needs no GPU.
 #[derive(Clone, Debug)]
 struct Recipe {
@@ -82,22 +95,19 @@ struct Recipe {
 
 impl Recipe {
     fn new(problem: &Problem, knobs: Knobs) -> Self {
-        let &Problem { dtype, frames, batch, classes, .. } = problem;
+        let &Problem { dtype, frames, classes, .. } = problem;
         let (longest, by_class) = (problem.lattice_labels(), knobs.by_class);
         let widest = if by_class { classes } else { longest + 1 };
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
         let plane = PLANE as usize;
         let tiles = longest / plane + 1;
-        let sweep_tiles = tiles.min(knobs.most_tiles);
+        let sweep_tiles = tiles.min(kernels::temp("LH_TILES", knobs.most_tiles));
         let sizes = Sizes {
             chunks: frames.div_ceil(CHUNK) as u64,
             by_class: by_class.into(),
             sweep_tiles: sweep_tiles as u64,
             sweep_cubes: tiles.div_ceil(sweep_tiles) as u64,
-            // A plane for each tile, and enough units that the loss is not the last thing done.
-            posterior_units: (tiles * plane)
-                .max(batch.div_ceil(2).next_multiple_of(plane))
-                .min(kernels::POSTERIOR_UNITS as usize) as u64,
+            posterior_units: (kernels::temp("LH_PLANES", posterior_planes(problem, widest)) * plane) as u64,
             ..lattice_sizes(problem)
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
@@ -127,10 +137,11 @@ impl Recipe {
             [frames * samples as u64, chunks, sweep_tiles, sweep_cubes].map(|size| size as usize);
         let (math, plane) = (self.rows.variant.dtype.math(), PLANE as usize);
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
-        // Before they wait, the last two read lengths and starts. Those are complete once `rows` runs.
+        // The last two may start early only because `rows` waits for all earlier work before it admits them.
         let follows_rows = rows > 0;
-        let sweeps_early = follows_rows && self.knobs.sweeps_early;
-        let mut of_rows = self.rows.launch(rows, softmax::REDUCTIONS)?;
+        let sweeps_early = follows_rows && (self.knobs.sweeps_early != (kernels::temp("LH_FLAGS", 0) & 32 != 0));
+        let mut of_rows =
+            self.rows.launch(rows, softmax::REDUCTIONS)?.starting_early(kernels::temp("LH_FLAGS", 0) & 16 == 0);
         if sweeps_early {
             // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
@@ -291,6 +302,15 @@ mod tests {
         let shapes = (0..1000).map(|n| [1 + n * 37 % 4000, 1 + n * 13 % 256, 5000, n * 7 % 1200]);
         let kernels: HashSet<_> = shapes.flat_map(|shape| recipe(DType::F32, shape).kernels()).collect();
         assert_eq!(kernels.len(), 5);
+    }
+
+    #[test]
+    #[ignore]
+    fn temp_dump() {
+        for (n, kernel) in recipe(DType::F32, [800, 32, 32, 200]).kernels().into_iter().enumerate().skip(1) {
+            let source = compile::source(kernel, 90).unwrap();
+            std::fs::write(format!("/tmp/w/d{n}.cu"), &source).unwrap();
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! From each target's probability to the loss and the status record.
 
 use super::job::{Job, NO_POSITION, Sample};
-use super::wide::{Wide, wide_bytes};
+use super::wide::Wide;
 use crate::ctc::InputKind;
 use crate::ctc::range::{LEAST_EXPONENT, exact_exponent_limit};
 use crate::cuda::kernel::ptx::{Space, load, store};
@@ -29,7 +29,7 @@ pub struct Outcome<F: Real> {
 #[cube]
 impl<F: Real> Outcome<F> {
     pub fn of(job: &Job, sample: &Sample) -> Outcome<F> {
-        let total = Wide::<F>::read(job.scratch.totals + sample.index as u64 * wide_bytes::<F>(), Space::Global);
+        let total = job.total::<F>(sample);
         let bad_position = load::<u64>(job.scratch.bad_positions + sample.index as u64 * 8, Space::Global) as u32;
         let is_valid = sample.has_good_lengths && bad_position == NO_POSITION;
         Outcome::<F> {

@@ -1,7 +1,7 @@
 //! The argument that all the kernels take, and where each sample's data is.
 
 use super::tile::{CHUNK, Direction};
-use super::wide::wide_bytes;
+use super::wide::{Wide, wide_bytes};
 use crate::Reduction;
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::Strided;
@@ -63,7 +63,9 @@ pub struct Scratch {
     pub emissions: u64,
     /// Wide `[chunk][direction][seam][step]`: what crosses each seam between two tiles.
     pub seams: u64,
-    /// Wide `[chunk boundary][direction][position][blank, label]`.
+    /// Wide `[chunk boundary][direction][position][blank, label]`: alpha and beta in the frame before the boundary.
+    /// Alpha includes that frame's emission and beta does not, so their dot product is the target's probability.
+    /// The first boundary has no beta.
     pub checkpoints: u64,
     /// u32 `[position]`: the first position with the same label. Unused with `by_class`.
     pub first_positions: u64,
@@ -241,6 +243,15 @@ impl Job {
         let before = sample.positions_before() * (self.sizes.chunks + 1) * 2;
         let within = (2 * boundary + comptime![direction as u32]) as u64 * (sample.labels + 1) as u64;
         self.scratch.checkpoints + (before + within + position as u64) * 2 * wide_bytes::<F>()
+    }
+
+    pub fn total_at<F: Real>(&self, sample: &Sample) -> u64 {
+        self.scratch.totals + sample.index as u64 * wide_bytes::<F>()
+    }
+
+    /// The target's probability.
+    pub fn total<F: Real>(&self, sample: &Sample) -> Wide<F> {
+        Wide::<F>::read(self.total_at::<F>(sample), Space::Global)
     }
 
     pub fn top_at<F: Real>(&self, sample: &Sample, frame: u32) -> u64 {

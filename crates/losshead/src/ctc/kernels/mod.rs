@@ -16,6 +16,7 @@ mod finish;
 mod job;
 mod posteriors;
 mod recurrence;
+mod replay;
 mod rows;
 mod starts;
 mod survey;
@@ -26,6 +27,7 @@ mod wide;
 pub use finish::Finding;
 pub use job::{Job, NO_POSITION, Part, Sample, Scratch, Sizes};
 pub use posteriors::{POSTERIOR_UNITS, posterior_shared_bytes};
+pub use recurrence::temp;
 pub use starts::STARTS_UNITS;
 pub use sweep::{sweep_shared_bytes, sweep_tiles};
 pub use tile::CHUNK;
@@ -75,12 +77,14 @@ impl Kernel for CtcKernel {
             Self::Rows(_) => MAX_CUBE as u32,
             Self::Sweep { math } => 2 * sweep_tiles(*math) as u32 * PLANE,
             // Claiming a larger cube caps the registers, so that four fit on a multiprocessor.
-            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * 16 / dtype.math().size() as u32,
+            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * temp("LH_CAP", 16) as u32 / dtype.math().size() as u32,
         }
     }
 
     fn blocks_at_once(&self) -> Option<u32> {
-        matches!(self, Self::Sweep { .. }).then_some(2)
+        (matches!(self, Self::Sweep { .. })
+            || matches!(self, Self::Rows(it) if !it.has_vectors() && temp("LH_ROWCAP", 0) == 1))
+        .then_some(2)
     }
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {

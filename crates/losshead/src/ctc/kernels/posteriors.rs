@@ -4,22 +4,23 @@
 
 use super::finish::{FINISH_REDUCTIONS, Outcome, finish};
 use super::job::{Job, Sample};
-use super::recurrence::Recurrence;
-use super::tile::{CHUNK, Direction, Place, mailbox, mailbox_bytes};
-use super::wide::{Half, Pair, Wide, Wides, wide_bytes};
+use super::replay::{REPLAY_MAILBOXES, replay};
+use super::tile::{CHUNK, Direction, Place, mailbox_bytes};
+use super::wide::{Pair, Wide, Wides, wide_bytes};
 use crate::DType;
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::write;
-use crate::cuda::kernel::ptx::{PLANE, Space, atomic_add, await_previous_kernel, load, shared_memory, store};
-use crate::cuda::kernel::real::{Real, constant, power_of_two};
-use crate::cuda::kernel::team::{Combine, REDUCTION_BYTES, reduce_lanes};
+use crate::cuda::kernel::ptx::{PLANE, Space, admit_next_kernel, atomic_add, await_previous_kernel};
+use crate::cuda::kernel::ptx::{load, shared_memory, store};
+use crate::cuda::kernel::real::{Real, constant};
+use crate::cuda::kernel::team::{Combine, REDUCTION_BYTES, reduce, reduce_lanes};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
 /// The most units in a cube.
 pub const POSTERIOR_UNITS: u32 = 128;
-/// For each plane: the blank's emissions, and what comes in from below and from above.
-const MAILBOXES: u32 = 3;
+/// Positions whose checkpoints a unit looks at together, so that their loads overlap.
+const SCANNED: usize = 8;
 /// Frames whose gradient a plane writes together, so that their loads overlap.
 const GROUP: usize = 4;
 
@@ -30,7 +31,7 @@ pub const fn posterior_shared_bytes(math: DType, columns: usize) -> usize {
 }
 
 const fn mass_offset(math: DType) -> usize {
-    (POSTERIOR_UNITS / PLANE * MAILBOXES) as usize * mailbox_bytes(math)
+    (POSTERIOR_UNITS / PLANE * REPLAY_MAILBOXES) as usize * mailbox_bytes(math)
 }
 
 /// A chunk's sums of fixed-point posteriors, `[step][column]`.
@@ -57,12 +58,18 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
     let units = job.sizes.posterior_units as u32;
     if CUBE_POS_X == 0 {
         await_previous_kernel();
+        admit_next_kernel();
         if job.part.is_last != 0 {
             finish::<F>(job, units);
         }
         terminate!();
     }
-    let chunk = (CUBE_POS_X - 1) / job.part.count as u32;
+    let order = (CUBE_POS_X - 1) / job.part.count as u32;
+    let chunk = select(
+        comptime![crate::ctc::kernels::temp("LH_FLAGS", 0) & 8 == 0].runtime(),
+        job.sizes.chunks as u32 - 1 - order,
+        order,
+    );
     let sample = job.sample_at(CUBE_POS_X - 1);
     if chunk >= sample.chunks() {
         terminate!();
@@ -86,150 +93,149 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
     if UNIT_POS_X == 0 {
         store::<F::Bits>(mass, nothing, Space::Shared);
     }
+    let (plane, planes) = (UNIT_POS_X / PLANE, units / PLANE);
+    let mut place = Place::new(job, &sample, plane, Direction::Forward);
     sync_cube();
 
     await_previous_kernel();
+    admit_next_kernel();
+    // A sample without posteriors is replayed all the same, so that no load waits for this one.
     let outcome = Outcome::<F>::of(job, &sample);
-    if !outcome.has_posteriors() {
-        fill::<F>(job, &sample, chunk, select(outcome.is_poisoned, constant::<F>(f64::NAN), F::new(0.0f32)), dtype);
-        terminate!();
+    let (mut first_tile, mut end_tile) = (0u32, sample.seams() + 1);
+    if end_tile > planes {
+        let (first, last) = visited_positions::<F>(job, &sample, chunk, units);
+        first_tile = first / PLANE;
+        end_tile = last / PLANE + 1;
     }
-    // Probability one is a quarter of the integer's range, which leaves room for the drift.
-    let fixed_one = constant::<F>(comptime![2f64.powi(size as i32 * 8 - 2)]);
-    let to_fixed = Wide::<F>::new(fixed_one / outcome.total.mantissa, -outcome.total.exponent);
-    for tile in range_stepped(UNIT_POS_X / PLANE, sample.seams() + 1, units / PLANE) {
-        add_tile::<F>(job, &sample, chunk, tile, to_fixed, &sums);
+    for tile in range_stepped(first_tile + plane, end_tile, planes) {
+        if tile != place.tile {
+            place = Place::new(job, &sample, tile, Direction::Forward);
+        }
+        add_tile::<F>(job, &sample, &place, chunk, &sums);
     }
     sync_cube();
-    for group in range_stepped(UNIT_POS_X / PLANE, comptime![(CHUNK / GROUP) as u32].runtime(), units / PLANE) {
-        subtract::<F>(job, &sample, chunk, group * GROUP as u32, &sums, dtype);
+    if outcome.has_posteriors() {
+        subtract::<F>(job, &sample, chunk, &sums, dtype);
+    } else {
+        fill::<F>(job, &sample, chunk, select(outcome.is_poisoned, constant::<F>(f64::NAN), F::new(0.0f32)), dtype);
     }
 }
 
-/// `alpha * beta * to_fixed`, rounded.
+/// Bounds on the positions of the paths that count. In a long target they are a small part of it.
 #[cube]
-fn share<F: Real>(alpha: Wide<F>, beta: Wide<F>, to_fixed: Wide<F>) -> F::Bits {
-    let share = alpha.times(beta).times(to_fixed);
-    F::Bits::cast_from(fma(share.mantissa, power_of_two::<F>(share.exponent), F::new(0.5f32)))
-}
-
-#[cube]
-fn mass_of<F: Real>(alpha: Pair<F>, beta: Pair<F>, to_fixed: Wide<F>) -> F::Bits {
-    share::<F>(alpha.blank, beta.blank, to_fixed) + share::<F>(alpha.label, beta.label, to_fixed)
-}
-
-#[cube]
-fn add_tile<F: Real>(job: &Job, sample: &Sample, chunk: u32, tile: u32, to_fixed: Wide<F>, sums: &Sums) {
-    let place = Place::new(job, sample, tile);
-    let alphas = place.checkpoints::<F>(job, sample, Direction::Forward);
-    let betas = place.checkpoints::<F>(job, sample, Direction::Backward);
-    let (alpha_before, alpha_after) = (alphas.state::<F>(chunk), alphas.state::<F>(chunk + 1));
-    let (beta_before, beta_after) = (betas.state::<F>(chunk), betas.state::<F>(chunk + 1));
-    let mass = mass_of::<F>(alpha_before, beta_before, to_fixed);
-
-    // No path crosses a whole tile in one chunk, so all that visit it are in it at one end.
-    // Most tiles of a long target hold none that count.
-    let nothing = F::Bits::new(0);
-    if plane_any(mass + mass_of::<F>(alpha_after, beta_after, to_fixed) != nothing) {
-        let mut emissions = Wides::<F>::new(CHUNK);
-        place.label_emissions::<F>(job, sample).read_steps::<F>(chunk, &mut emissions);
-        let blank = Wide::<F>::read(place.blank_emissions::<F>(job, sample).at(chunk), Space::Global);
-        let from_below = place.seam::<F>(job, sample, Direction::Forward, true).crossing::<F>(chunk);
-        let from_above = place.seam::<F>(job, sample, Direction::Backward, true).crossing::<F>(chunk);
-        let mut column = place.column;
-        if !job.by_class() {
-            column = load::<u32>(job.first_position_at(sample, column), Space::Global);
-        }
-        if mass != nothing {
-            atomic_add::<F::Bits>(sums.mass, mass, Space::Shared);
-        }
-
-        let first = UNIT_POS_X / PLANE * MAILBOXES;
-        let (blanks, below, above) = (mailbox::<F>(first), mailbox::<F>(first + 1), mailbox::<F>(first + 2));
-        sync_plane();
-        place.deliver::<F>(blank, blanks);
-        place.deliver::<F>(from_below, below);
-        place.deliver::<F>(from_above, above);
-        sync_plane();
-
-        let mut alpha = Recurrence::<F>::new(&place, alpha_before, blanks, below, Direction::Forward);
-        let mut beta = Recurrence::<F>::new(&place, beta_after, blanks, above, Direction::Backward);
-        let mut posteriors = Array::<F::Bits>::new(CHUNK);
+fn visited_positions<F: Real>(job: &Job, sample: &Sample, chunk: u32, units: u32) -> (u32, u32) {
+    let alphas = job.checkpoint_at::<F>(sample, chunk + 1, Direction::Forward, 0u32);
+    let betas = job.checkpoint_at::<F>(sample, chunk + 1, Direction::Backward, 0u32);
+    let total = job.total::<F>(sample);
+    let (mut first, mut last) = (sample.labels, 0u32);
+    for start in range_stepped(UNIT_POS_X, sample.labels + 1, units * SCANNED as u32) {
+        let mut exponents = Array::<F>::new(SCANNED);
         #[unroll]
-        for turn in 0..CHUNK {
-            if comptime![turn % 2 == 0] {
-                alpha.collect(turn);
-                beta.collect(turn);
-            }
-            alpha.advance(&emissions, turn, Half::Exponent);
-            beta.advance(&emissions, turn, Half::Exponent);
-            alpha.advance(&emissions, turn, Half::Mantissa);
-            beta.advance(&emissions, turn, Half::Mantissa);
-            // Once the two have crossed, each turn completes two steps and frees their registers.
-            if comptime![turn >= CHUNK / 2] {
-                let mirror = comptime![CHUNK - 1 - turn];
-                posteriors[turn] = share::<F>(alpha.label_at(turn), beta.label_at(turn), to_fixed);
-                posteriors[mirror] = share::<F>(alpha.label_at(mirror), beta.label_at(mirror), to_fixed);
-            }
+        for k in 0..SCANNED {
+            let offset = (start + k as u32 * units).min(sample.labels) as u64 * 2 * wide_bytes::<F>();
+            let (alpha, beta) =
+                (Pair::<F>::read(alphas + offset, Space::Global), Pair::<F>::read(betas + offset, Space::Global));
+            exponents[k] = (alpha.blank.exponent + beta.blank.exponent).max(alpha.label.exponent + beta.label.exponent);
         }
+        #[unroll]
+        for k in 0..SCANNED {
+            // Alpha's mantissa is below 2 and beta's below 6, so these round to nothing in fixed point.
+            let is_nothing =
+                exponents[k] - total.exponent < constant::<F>(comptime![-8.0 * size_of::<F>() as f64 - 2.0]);
+            let position = (start + k as u32 * units).min(sample.labels);
+            first = select(is_nothing, first, first.min(position));
+            last = select(is_nothing, last, position);
+        }
+    }
+    let first = reduce::<u32>(first, Combine::Min, units, 0usize);
+    let last = reduce::<u32>(last, Combine::Max, units, 1usize);
+    // The mailboxes take the reductions' place.
+    sync_cube();
+    // That was the chunk's last frame, and a path passes at most a position in each.
+    (first.max(CHUNK as u32 - 1) - (CHUNK as u32 - 1), last)
+}
+
+#[cube]
+fn add_tile<F: Real>(job: &Job, sample: &Sample, place: &Place, chunk: u32, sums: &Sums) {
+    let mut column = place.column;
+    if !job.by_class() {
+        column = load::<u32>(job.first_position_at(sample, column), Space::Global);
+    }
+    let (shares, nothing) = (replay::<F>(job, sample, place, chunk), F::Bits::new(0));
+    let mut any = shares.mass;
+    #[unroll]
+    for step in 0..CHUNK {
+        any |= shares.of_label[step];
+    }
+    // A branch round each addition would take longer than it does.
+    if any != nothing {
+        atomic_add::<F::Bits>(sums.mass, shares.mass, Space::Shared);
         #[unroll]
         for step in 0..CHUNK {
-            if posteriors[step] != nothing {
-                atomic_add::<F::Bits>(sums.at::<F>(step as u32, column), posteriors[step], comptime![sums.space]);
-            }
+            atomic_add::<F::Bits>(sums.at::<F>(step as u32, column), shares.of_label[step], comptime![sums.space]);
         }
     }
 }
 
-/// For a group of frames, one plane writes the gradient of every class that has a posterior.
-/// The blank's is what the labels leave.
+/// Writes the gradient of every class that has a posterior, a plane for each group of frames.
+/// The blank's posterior is what the labels leave.
 #[cube]
-fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, first_step: u32, sums: &Sums, #[comptime] dtype: DType) {
-    let (lane, first_frame) = (UNIT_POS_X % PLANE, chunk * CHUNK as u32 + first_step);
-    let (nothing, mass) = (F::Bits::new(0), load::<F::Bits>(sums.mass, Space::Shared));
+fn subtract<F: Real>(job: &Job, sample: &Sample, chunk: u32, sums: &Sums, #[comptime] dtype: DType) {
+    let (lane, nothing, mass) = (UNIT_POS_X % PLANE, F::Bits::new(0), load::<F::Bits>(sums.mass, Space::Shared));
     let entry =
         Entry::<F> { inverse_mass: F::new(1.0f32) / F::cast_from(mass), scale: job.gradient_scale::<F>(sample) };
-    let (slot, _) = job.slot(sample);
-    let blank_frame = first_frame + lane % GROUP as u32;
-    let blank = emission::<F>(job, sample, blank_frame, job.blank_column(sample));
+    let ((slot, _), blank_column) = (job.slot(sample), job.blank_column(sample));
+    let first_frame = chunk * CHUNK as u32;
+    let (emissions, gradient) = (job.emissions_at::<F>(sample, first_frame), job.gradient.at(first_frame, slot));
+    let (steps, pitch) = ((sample.frames - first_frame).min(CHUNK as u32), sums.columns as u64 * wide_bytes::<F>());
+    let planes = job.sizes.posterior_units as u32 / PLANE;
 
-    let mut of_labels = Array::<F::Bits>::new(GROUP);
-    #[unroll]
-    for k in 0..GROUP {
-        of_labels[k] = nothing;
-    }
-    for column in range_stepped(lane, sums.columns, PLANE) {
-        let mut emissions = Wides::<F>::new(GROUP);
+    for first_step in range_stepped(UNIT_POS_X / PLANE * GROUP as u32, steps, planes * GROUP as u32) {
+        let (emissions, gradient) =
+            (emissions + first_step as u64 * pitch, gradient + first_step as u64 * job.gradient.stride0);
+        let own = (lane % GROUP as u32) as u64;
+        let blank = Wide::<F>::read(emissions + own * pitch + blank_column as u64 * wide_bytes::<F>(), Space::Global);
+        let mut of_labels = Array::<F::Bits>::new(GROUP);
         #[unroll]
         for k in 0..GROUP {
-            emissions.set(k, emission::<F>(job, sample, first_frame + k as u32, column));
+            of_labels[k] = nothing;
         }
-        let class = job.class_of_column(sample, column);
-        #[unroll]
-        for k in 0..GROUP {
-            let sum = load::<F::Bits>(sums.at::<F>(first_step + k as u32, column), comptime![sums.space]);
-            of_labels[k] += sum;
-            let (frame, value) = (first_frame + k as u32, entry.value(job, emissions.get(k), sum));
-            if frame < sample.frames && column != job.blank_column(sample) && (sum != nothing || job.by_class()) {
-                write::<F>(job.gradient.at(frame, slot) + class as u64 * job.gradient.stride2, value, dtype);
+        for column in range_stepped(lane, sums.columns, PLANE) {
+            let (mut of_column, mut any) = (Array::<F::Bits>::new(GROUP), nothing);
+            #[unroll]
+            for k in 0..GROUP {
+                of_column[k] = load::<F::Bits>(sums.at::<F>(first_step + k as u32, column), comptime![sums.space]);
+                of_labels[k] += of_column[k];
+                any |= of_column[k];
+            }
+            if column != blank_column && (any != nothing || job.by_class()) {
+                let mut own_emissions = Wides::<F>::new(GROUP);
+                #[unroll]
+                for k in 0..GROUP {
+                    let address = emissions + column as u64 * wide_bytes::<F>() + k as u64 * pitch;
+                    own_emissions.set(k, Wide::<F>::read(address, Space::Global));
+                }
+                let of_class = gradient + job.class_of_column(sample, column) as u64 * job.gradient.stride2;
+                #[unroll]
+                for k in 0..GROUP {
+                    let value = entry.value(job, own_emissions.get(k), of_column[k]);
+                    if (first_step + k as u32) < steps && (of_column[k] != nothing || job.by_class()) {
+                        write::<F>(of_class + k as u64 * job.gradient.stride0, value, dtype);
+                    }
+                }
             }
         }
+        let mut of_blank = mass;
+        #[unroll]
+        for k in 0..GROUP {
+            let total = reduce_lanes::<F::Bits>(of_labels[k], Combine::Sum, PLANE);
+            of_blank -= select(lane == k as u32, total, nothing);
+        }
+        if lane < GROUP as u32 && first_step + lane < steps {
+            let address = gradient + own * job.gradient.stride0 + job.sizes.blank * job.gradient.stride2;
+            write::<F>(address, entry.value(job, blank, of_blank.max(nothing)), dtype);
+        }
     }
-    let mut of_blank = mass;
-    #[unroll]
-    for k in 0..GROUP {
-        let total = reduce_lanes::<F::Bits>(of_labels[k], Combine::Sum, PLANE);
-        of_blank -= select(lane == k as u32, total, nothing);
-    }
-    if lane < GROUP as u32 && blank_frame < sample.frames {
-        let address = job.gradient.at(blank_frame, slot) + job.sizes.blank * job.gradient.stride2;
-        write::<F>(address, entry.value(job, blank, of_blank.max(nothing)), dtype);
-    }
-}
-
-#[cube]
-fn emission<F: Real>(job: &Job, sample: &Sample, frame: u32, column: u32) -> Wide<F> {
-    Wide::<F>::read(job.emissions_at::<F>(sample, frame) + column as u64 * wide_bytes::<F>(), Space::Global)
 }
 
 /// What turns a sum into an entry of the gradient.

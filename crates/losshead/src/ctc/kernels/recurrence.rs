@@ -1,19 +1,46 @@
-//! The two recurrences, over one tile and one chunk.
+//! The recurrence, over one tile and one chunk.
 //!
-//! With transition matrix A and emissions e, alpha' = e * (A alpha) and beta' = A^T (e * beta).
-//! So alpha includes its frame's emission, beta does not, and their dot product at any frame is
-//! the target's probability.
+//! A lane has a blank and a label. In each frame a state *gathers* from itself and from the states that lead
+//! to it, and is then multiplied by its emission. Going backward is the same in a mirror, so there a lane has
+//! the label before its blank.
 //!
 //! Within a chunk the exponents do not depend on the mantissas: they follow the same recurrence
 //! with max for plus and plus for times. Run a little ahead, they leave the mantissas only
 //! multiplications by known powers of two, and each chain fills the other's waits.
 
 use super::tile::{CHUNK, Direction, Place};
-use super::wide::{Half, Pair, Wide, Wides, wide_bytes};
-use crate::cuda::kernel::ptx::{Lane, PLANE, Space, shuffle};
-use crate::cuda::kernel::real::{Real, power_of_two};
+use super::wide::{Half, Pair, Wides, wide_bytes};
+use crate::cuda::kernel::ptx::{Lane, PLANE, Space, max_if, shuffle};
+use crate::cuda::kernel::real::{Real, constant, power_of_two, power_of_two_from_bits};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
+
+/// Turns by which the exponents lead.
+pub fn lead() -> usize {
+    temp("LH_LEAD", 2)
+}
+
+/// The terms of a turn's two sums. The label's takes all three at once, since waiting for the blank's is slower.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Term {
+    BlankStays,
+    BlankFromNeighbour,
+    LabelStays,
+    LabelFromBlank,
+    LabelFromNeighbour,
+}
+
+impl Term {
+    const COUNT: usize = 5;
+
+    fn index(self, turn: usize) -> usize {
+        turn * Self::COUNT + self as usize
+    }
+}
+
+pub fn temp(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+}
 
 /// One lane's way through a chunk. A *turn* counts frames in the order that they are met, and a
 /// *step* in the order of time. All of it is in registers, and most only briefly.
@@ -22,36 +49,32 @@ pub struct Recurrence<F: Real> {
     /// The state before each turn, and after the last.
     blank: Wides<F>,
     label: Wides<F>,
-    /// By step, what is handed to the next position.
-    sent: Wides<F>,
+    /// What each turn gathers.
+    into_blank: Wides<F>,
+    pub into_label: Wides<F>,
     /// By step, copies of the two mailboxes.
     blank_emissions: Wides<F>,
     incoming: Wides<F>,
-    /// For each addition, the powers of two that bring its terms to the sum's exponent.
+    /// For each [`Term`], the power of two that brings it to its sum's exponent.
     scales: Array<F>,
-    blanks_mailbox: u64,
-    incoming_mailbox: u64,
     may_skip: bool,
+    /// Zero if the label may follow its neighbour's, and otherwise -infinity.
+    skip_exponent: F,
     /// This lane's neighbour is in another tile.
     is_first: bool,
     #[cube(comptime)]
     direction: Direction,
-}
-
-#[cube]
-fn times<F: Real>(a: F, b: F, #[comptime] half: Half) -> F {
-    if comptime![half == Half::Exponent] { a + b } else { a * b }
+    #[cube(comptime)]
+    from_bits: usize,
 }
 
 #[cube]
 impl<F: Real> Recurrence<F> {
-    /// The mailboxes hold the blank's emissions, and what the neighbouring tile hands in.
     pub fn new(
         place: &Place,
         state: Pair<F>,
-        blanks_mailbox: u64,
-        incoming_mailbox: u64,
         #[comptime] direction: Direction,
+        #[comptime] from_bits: usize,
     ) -> Recurrence<F> {
         let (mut blank, mut label) = (Wides::<F>::new(comptime![CHUNK + 1]), Wides::<F>::new(comptime![CHUNK + 1]));
         blank.set(0usize, state.blank);
@@ -59,86 +82,106 @@ impl<F: Real> Recurrence<F> {
         Recurrence::<F> {
             blank,
             label,
-            sent: Wides::<F>::new(CHUNK),
+            into_blank: Wides::<F>::new(CHUNK),
+            into_label: Wides::<F>::new(CHUNK),
             blank_emissions: Wides::<F>::new(CHUNK),
             incoming: Wides::<F>::new(CHUNK),
-            scales: Array::<F>::new(comptime![4 * CHUNK]),
-            blanks_mailbox,
-            incoming_mailbox,
+            scales: Array::<F>::new(comptime![Term::COUNT * CHUNK]),
             may_skip: place.may_skip,
+            skip_exponent: select(place.may_skip, F::new(0.0f32), constant::<F>(f64::NEG_INFINITY)),
             is_first: place.lane == comptime![direction.first_lane()],
             direction,
+            from_bits,
         }
     }
 
-    /// Reads the mailboxes for an even turn and the one after it.
-    pub fn collect(&mut self, #[comptime] turn: usize) {
+    /// For an even turn and the one after it, reads the blank's emissions and what the neighbouring tile hands in.
+    pub fn collect(&mut self, blanks_mailbox: u64, incoming_mailbox: u64, #[comptime] turn: usize) {
         let step = comptime![self.direction.step(turn) & !1];
         let offset = step as u64 * wide_bytes::<F>();
-        self.blank_emissions.read_two(self.blanks_mailbox + offset, step);
-        self.incoming.read_two(self.incoming_mailbox + offset, step);
+        self.blank_emissions.read_two(blanks_mailbox + offset, step);
+        self.incoming.read_two(incoming_mailbox + offset, step);
     }
 
-    /// Takes one half of the state through a turn. A turn's exponents go before its mantissas.
-    pub fn advance(&mut self, label_emissions: &Wides<F>, #[comptime] turn: usize, #[comptime] half: Half) {
-        let step = comptime![self.direction.step(turn)];
+    /// Takes the exponents through a turn, and the mantissas through the one [`LEAD`] before it.
+    pub fn advance(&mut self, label_emissions: &Wides<F>, #[comptime] turn: usize) {
+        if comptime![turn < CHUNK] {
+            self.advance_exponents(label_emissions, turn);
+        }
+        if comptime![turn >= lead()] {
+            self.advance_mantissas(label_emissions, comptime![turn - lead()]);
+        }
+    }
+
+    fn advance_exponents(&mut self, label_emissions: &Wides<F>, #[comptime] turn: usize) {
+        let (step, next, half) = comptime![(self.direction.step(turn), turn + 1, Half::Exponent)];
         let (blank, label) = (self.blank.half(turn, half), self.label.half(turn, half));
-        let (blank_emission, label_emission) =
-            (self.blank_emissions.half(step, half), label_emissions.half(step, half));
-        let (next, first_sum, second_sum) = comptime![(turn + 1, 2 * turn, 2 * turn + 1)];
-        if comptime![self.direction == Direction::Forward] {
-            let before = self.pass_on(label, step, half);
-            let into_blank = self.plus(blank, before, first_sum, half);
-            let into_label = self.plus(label, select(self.may_skip, into_blank, blank), second_sum, half);
-            self.blank.set_half(next, half, times::<F>(into_blank, blank_emission, half));
-            self.label.set_half(next, half, times::<F>(into_label, label_emission, half));
-        } else {
-            let from_blank = times::<F>(blank, blank_emission, half);
-            let from_label = times::<F>(label, label_emission, half);
-            let blank = self.plus(from_blank, from_label, first_sum, half);
-            let after = self.pass_on(select(self.may_skip, blank, from_blank), step, half);
-            let label = self.plus(from_label, after, second_sum, half);
-            self.blank.set_half(next, half, blank);
-            self.label.set_half(next, half, label);
-        }
+        let neighbour = self.neighbour(turn, half);
+        let into_blank = blank.max(neighbour);
+        let into_label = max_if::<F>(label.max(blank), neighbour, self.may_skip);
+        self.set_scale(Term::BlankStays, turn, blank - into_blank);
+        self.set_scale(Term::BlankFromNeighbour, turn, neighbour - into_blank);
+        self.set_scale(Term::LabelStays, turn, label - into_label);
+        self.set_scale(Term::LabelFromBlank, turn, blank - into_label);
+        self.set_scale(Term::LabelFromNeighbour, turn, neighbour + self.skip_exponent - into_label);
+        self.into_blank.set_half(turn, half, into_blank);
+        self.into_label.set_half(turn, half, into_label);
+        self.blank.set_half(next, half, into_blank + self.blank_emissions.half(step, half));
+        self.label.set_half(next, half, into_label + label_emissions.half(step, half));
     }
 
-    /// Hands a value to the next position, and returns the one from the position before.
-    fn pass_on(&mut self, value: F, #[comptime] step: usize, #[comptime] half: Half) -> F {
-        self.sent.set_half(step, half, value);
+    fn advance_mantissas(&mut self, label_emissions: &Wides<F>, #[comptime] turn: usize) {
+        let (step, next, half) = comptime![(self.direction.step(turn), turn + 1, Half::Mantissa)];
+        let (blank, label) = (self.blank.half(turn, half), self.label.half(turn, half));
+        let neighbour = self.neighbour(turn, half);
+        // The neighbour's term is ready last.
+        let within_lane =
+            fma(blank, self.scale(Term::LabelFromBlank, turn), label * self.scale(Term::LabelStays, turn));
+        let into_label = fma(neighbour, self.scale(Term::LabelFromNeighbour, turn), within_lane);
+        let into_blank =
+            fma(neighbour, self.scale(Term::BlankFromNeighbour, turn), blank * self.scale(Term::BlankStays, turn));
+        self.into_blank.set_half(turn, half, into_blank);
+        self.into_label.set_half(turn, half, into_label);
+        self.blank.set_half(next, half, into_blank * self.blank_emissions.half(step, half));
+        self.label.set_half(next, half, into_label * label_emissions.half(step, half));
+    }
+
+    /// The label that paths reach before this lane's blank.
+    fn neighbour(&self, #[comptime] turn: usize, #[comptime] half: Half) -> F {
         let source = comptime![if self.direction == Direction::Forward { Lane::Below } else { Lane::Above }];
-        select(self.is_first, self.incoming.half(step, half), shuffle::<F>(value, source, 1u32))
+        let incoming = self.incoming.half(comptime![self.direction.step(turn)], half);
+        select(self.is_first, incoming, shuffle::<F>(self.label.half(turn, half), source, 1u32))
     }
 
-    /// The term that is ready last should be `late`.
-    fn plus(&mut self, early: F, late: F, #[comptime] sum: usize, #[comptime] half: Half) -> F {
-        let (of_early, of_late) = comptime![(2 * sum, 2 * sum + 1)];
-        if comptime![half == Half::Exponent] {
-            let exponent = early.max(late);
-            self.scales[of_early] = power_of_two::<F>(early - exponent);
-            self.scales[of_late] = power_of_two::<F>(late - exponent);
-            exponent
+    fn set_scale(&mut self, #[comptime] term: Term, #[comptime] turn: usize, exponent: F) {
+        self.scales[comptime![term.index(turn)]] = if comptime![(term as usize) < self.from_bits] {
+            power_of_two_from_bits::<F>(exponent)
         } else {
-            fma(late, self.scales[of_late], early * self.scales[of_early])
-        }
+            power_of_two::<F>(exponent)
+        };
     }
 
-    /// After each second turn, the last lane puts what it sent in the next tile's mailbox.
+    pub fn scale(&self, #[comptime] term: Term, #[comptime] turn: usize) -> F {
+        self.scales[comptime![term.index(turn)]]
+    }
+
+    /// After each second turn, the last lane puts its labels from before the two in the next tile's mailbox.
     pub fn post(&self, place: &Place, mailbox: u64, #[comptime] turn: usize) {
         if comptime![turn % 2 == 1].runtime() && place.lane == comptime![PLANE - 1 - self.direction.first_lane()] {
             let step = comptime![self.direction.step(turn) & !1];
-            let both = Pair::<F>::new(self.sent.get(step), self.sent.get(comptime![step + 1]));
+            let (first, second) = comptime![(self.direction.step(step), self.direction.step(step + 1))];
+            let both = Pair::<F>::new(self.label.get(first), self.label.get(second));
             both.write(mailbox + step as u64 * wide_bytes::<F>(), Space::Shared);
         }
     }
 
-    /// The label's alpha or beta at a step that has been passed.
-    pub fn label_at(&self, #[comptime] step: usize) -> Wide<F> {
-        self.label.get(comptime![if self.direction == Direction::Forward { step + 1 } else { CHUNK - 1 - step }])
+    /// What the first turn gathered.
+    pub fn first_sums(&self) -> Pair<F> {
+        Pair::<F>::new(self.into_blank.get(0usize), self.into_label.get(0usize))
     }
 
-    /// The state after the last turn, normalised.
+    /// The state after the last turn.
     pub fn end(&self) -> Pair<F> {
-        Pair::<F>::new(self.blank.get(CHUNK).normalized(), self.label.get(CHUNK).normalized())
+        Pair::<F>::new(self.blank.get(CHUNK), self.label.get(CHUNK))
     }
 }

@@ -5,7 +5,7 @@ use super::tile::{CHUNK, Direction};
 use super::wide::{Wide, wide_bytes};
 use crate::ctc::InputKind;
 use crate::cuda::kernel::memory::read;
-use crate::cuda::kernel::ptx::{Space, admit_next_kernel, store};
+use crate::cuda::kernel::ptx::{Space, admit_next_kernel, await_previous_kernel, store};
 use crate::cuda::kernel::real::{Real, constant, exp, is_poison};
 use crate::cuda::kernel::row::{Member, Row, RowVariant};
 use crate::cuda::kernel::softmax::{absorb_row, exponentiate, pool};
@@ -19,9 +19,11 @@ use cubecl_core::prelude::*;
 /// A NaN or +infinity makes the blank's emission NaN, and so the target's probability.
 #[cube]
 pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
-    admit_next_kernel();
     let member = Member::new(&job.teams, variant);
     let (frame, classes) = (member.row / job.part.count as u32, job.sizes.classes as u32);
+    // In this order: before their own waits, the next two kernels read labels and write the workspace.
+    await_previous_kernel();
+    admit_next_kernel();
     let sample = job.sample_at(member.row);
     let (slot, room) = job.slot(&sample);
     if CUBE_POS_X == 0 && UNIT_POS_X == 0 {
@@ -67,15 +69,31 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
     }
 
     if is_real {
-        let emissions = job.emissions_at::<F>(&sample, frame);
-        let normalizer = Wide::<F>::new(inverse_sum, F::new(0.0f32)).normalized();
-        for column in range_stepped(member.unit, job.columns(&sample), member.units) {
-            let class = job.class_of_column(&sample, column);
-            let x = read::<F>(input.address + class as u64 * input.step, comptime![variant.dtype]);
-            let mut emission = Wide::<F>::exp_of_difference(x, top).times(normalizer);
-            let is_blank = column == job.blank_column(&sample);
-            emission.mantissa = select(is_blank && is_poison::<F>(row_sum), row_sum, emission.mantissa);
-            emission.write(emissions + column as u64 * wide_bytes::<F>(), Space::Global);
+        let emitter = Emitter::<F> {
+            address: job.emissions_at::<F>(&sample, frame),
+            top,
+            normalizer: Wide::<F>::new(inverse_sum, F::new(0.0f32)).normalized(),
+            row_sum,
+            blank_column: job.blank_column(&sample),
+        };
+        if comptime![!variant.has_vectors()].runtime()
+            && job.by_class()
+            && comptime![crate::ctc::kernels::temp("LH_FLAGS", 0) & 64 == 0].runtime()
+        {
+            // A short row's loads all go at once.
+            member.load::<F>(&input, 0u32, masked, &mut values);
+            #[unroll]
+            for slot in 0..comptime![variant.slots()] {
+                let class = member.index(&input, 0u32, slot);
+                if class < classes {
+                    emitter.emit(class, values[slot]);
+                }
+            }
+        } else {
+            for column in range_stepped(member.unit, job.columns(&sample), member.units) {
+                let class = job.class_of_column(&sample, column);
+                emitter.emit(column, read::<F>(input.address + class as u64 * input.step, comptime![variant.dtype]));
+            }
         }
         if job.input_is(InputKind::Scores) && member.unit == 0 {
             store::<F>(job.top_at::<F>(&sample, frame), top, Space::Global);
@@ -90,6 +108,26 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
                 Wide::<F>::pending().write(seams + cell as u64 * wide_bytes::<F>(), Space::Global);
             }
         }
+    }
+}
+
+/// What turns one frame's inputs into its emissions.
+#[derive(CubeType)]
+struct Emitter<F: Real> {
+    address: u64,
+    top: F,
+    normalizer: Wide<F>,
+    row_sum: F,
+    blank_column: u32,
+}
+
+#[cube]
+impl<F: Real> Emitter<F> {
+    fn emit(&self, column: u32, x: F) {
+        let mut emission = Wide::<F>::exp_of_difference(x, self.top).times(self.normalizer);
+        let is_spoiled = column == self.blank_column && is_poison::<F>(self.row_sum);
+        emission.mantissa = select(is_spoiled, self.row_sum, emission.mantissa);
+        emission.write(self.address + column as u64 * wide_bytes::<F>(), Space::Global);
     }
 }
 

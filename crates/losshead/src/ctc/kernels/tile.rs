@@ -45,31 +45,33 @@ impl Direction {
 #[derive(CubeType)]
 pub struct Track {
     first: u64,
-    stride: u64,
+    /// Bytes from one step's value to the next's, or a [`CHUNK`]th of those between chunks. It is far below 4 GiB,
+    /// and 32 bits halve the arithmetic.
+    pub pitch: u32,
     pub exists: bool,
 }
 
 #[cube]
 impl Track {
     pub fn at(&self, chunk: u32) -> u64 {
-        self.first + chunk as u64 * self.stride
+        self.first + (chunk * CHUNK as u32) as u64 * self.pitch as u64
     }
 
-    /// Reads the emission of every step, on a track of the first step's.
-    pub fn read_steps<F: Real>(&self, chunk: u32, into: &mut Wides<F>) {
-        // A frame's emissions are far smaller than 4 GiB, and a 32-bit pitch halves the arithmetic.
-        let (first, pitch) = (self.at(chunk), (self.stride / CHUNK as u64) as u32);
-        #[unroll]
-        for step in 0..CHUNK {
-            into.set(step, Wide::<F>::read(first + step as u64 * pitch as u64, Space::Global));
+    /// At the first of `count` chunks that a direction meets.
+    pub fn cursor(&self, count: u32, #[comptime] direction: Direction) -> Cursor {
+        let stride = self.pitch as u64 * CHUNK as u64;
+        if comptime![direction == Direction::Forward] {
+            Cursor { address: self.first, stride }
+        } else {
+            Cursor { address: self.at(count - 1), stride: (-(stride as i64)) as u64 }
         }
     }
 
-    /// What crosses a seam: zero if there is none. It may be pending.
+    /// What crosses a seam: zero if there is none. The sweep must have ended.
     pub fn crossing<F: Real>(&self, chunk: u32) -> Wide<F> {
         let mut value = Wide::<F>::zero();
         if self.exists {
-            value = Wide::<F>::read(self.at(chunk), Space::Volatile);
+            value = Wide::<F>::read(self.at(chunk), Space::Global);
         }
         value
     }
@@ -82,39 +84,62 @@ impl Track {
         }
         state
     }
+}
 
-    pub fn keep<F: Real>(&self, boundary: u32, state: Pair<F>) {
-        if self.exists {
-            state.write(self.at(boundary), Space::Global);
-        }
+/// Reads a chunk's value at every step, from the address of the first.
+#[cube]
+pub fn read_steps<F: Real>(first: u64, pitch: u32, into: &mut Wides<F>) {
+    #[unroll]
+    for step in 0..CHUNK {
+        into.set(step, Wide::<F>::read(first + step as u64 * pitch as u64, Space::Global));
+    }
+}
+
+/// A way along a [`Track`]. Its sums wrap round.
+#[derive(CubeType, CubeTypeMut, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Cursor {
+    pub address: u64,
+    stride: u64,
+}
+
+#[cube]
+impl Cursor {
+    pub fn advance(&mut self) {
+        self.address += self.stride;
+    }
+
+    pub fn advance_if(&mut self, condition: bool) {
+        self.address += select(condition, self.stride, 0u64);
     }
 }
 
 /// One lane's position in a tile.
-#[derive(CubeType)]
+#[derive(CubeType, CubeTypeMut, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
 pub struct Place {
     pub tile: u32,
     pub lane: u32,
     pub position: u32,
-    /// Where this position's label is among a frame's emissions.
+    /// Where this lane's label is among a frame's emissions.
     pub column: u32,
-    /// A path may come straight from the label before, because it is a different one.
+    /// A path may pass over this position's blank, because the labels round it differ.
     pub may_skip: bool,
 }
 
 #[cube]
 impl Place {
-    pub fn new(job: &Job, sample: &Sample, tile: u32) -> Place {
+    pub fn new(job: &Job, sample: &Sample, tile: u32, #[comptime] direction: Direction) -> Place {
         let lane = UNIT_POS_X % PLANE;
         let position = tile * PLANE + lane;
-        let class = job.class(sample, position);
-        Place {
-            tile,
-            lane,
-            position,
-            column: select(job.by_class(), class, position.min(sample.labels)),
-            may_skip: class != job.class(sample, position.max(1) - 1),
-        }
+        let before = position.max(1) - 1;
+        let (class, class_before) = (job.class(sample, position), job.class(sample, before));
+        let column = if comptime![direction == Direction::Forward] {
+            select(job.by_class(), class, position.min(sample.labels))
+        } else {
+            select(job.by_class(), class_before, before.min(sample.labels))
+        };
+        Place { tile, lane, position, column, may_skip: class != class_before }
     }
 
     /// The step of a chunk for which this lane moves what the whole tile shares.
@@ -123,14 +148,9 @@ impl Place {
     }
 
     /// A column's emission at one step of each chunk.
-    fn emissions<F: Real>(job: &Job, sample: &Sample, step: u32, column: u32) -> Track {
+    pub fn emissions<F: Real>(job: &Job, sample: &Sample, step: u32, column: u32) -> Track {
         let first = job.emissions_at::<F>(sample, step) + column as u64 * wide_bytes::<F>();
-        Track { first, stride: job.columns(sample) as u64 * CHUNK as u64 * wide_bytes::<F>(), exists: true.runtime() }
-    }
-
-    /// The first step's.
-    pub fn label_emissions<F: Real>(&self, job: &Job, sample: &Sample) -> Track {
-        Place::emissions::<F>(job, sample, 0u32, self.column)
+        Track { first, pitch: job.columns(sample) * wide_bytes::<F>() as u32, exists: true.runtime() }
     }
 
     pub fn blank_emissions<F: Real>(&self, job: &Job, sample: &Sample) -> Track {
@@ -150,7 +170,7 @@ impl Place {
         let first = job.seam_at::<F>(sample, 0u32, direction, seam);
         Track {
             first: first + self.step() as u64 * wide_bytes::<F>(),
-            stride: job.seam_at::<F>(sample, 1u32, direction, seam) - first,
+            pitch: 2 * sample.seams() * wide_bytes::<F>() as u32,
             exists: seam < sample.seams(),
         }
     }
@@ -158,8 +178,8 @@ impl Place {
     /// This position's state before each chunk, and after the last.
     pub fn checkpoints<F: Real>(&self, job: &Job, sample: &Sample, #[comptime] direction: Direction) -> Track {
         let first = job.checkpoint_at::<F>(sample, 0u32, direction, self.position);
-        let stride = job.checkpoint_at::<F>(sample, 1u32, direction, self.position) - first;
-        Track { first, stride, exists: job.gradient.is_present() && self.position <= sample.labels }
+        let pitch = (sample.labels + 1) * comptime![(2 * 4 * size_of::<F>() / CHUNK) as u32];
+        Track { first, pitch, exists: job.gradient.is_present() && self.position <= sample.labels }
     }
 
     /// Puts what each lane fetched for its step in a mailbox.

@@ -69,6 +69,12 @@ impl<F: Real> Wide<F> {
         Wide::<F>::new(self.mantissa * other.mantissa, self.exponent + other.exponent)
     }
 
+    pub fn plus(self, other: Wide<F>) -> Wide<F> {
+        let exponent = self.exponent.max(other.exponent);
+        let aligned = Wide::<F>::new(self.mantissa, self.exponent - exponent).value();
+        Wide::<F>::new(aligned + Wide::<F>::new(other.mantissa, other.exponent - exponent).value(), exponent)
+    }
+
     /// The same value with its mantissa in [1, 2). NaN stays NaN.
     pub fn normalized(self) -> Wide<F> {
         let (digits, bias) = comptime![if F::DTYPE == DType::F32 { (23, 127) } else { (52, 1023) }];
@@ -107,6 +113,10 @@ pub struct Pair<F: Real> {
 impl<F: Real> Pair<F> {
     pub fn new(blank: Wide<F>, label: Wide<F>) -> Pair<F> {
         Pair::<F> { blank, label }
+    }
+
+    pub fn normalized(self) -> Pair<F> {
+        Pair::<F>::new(self.blank.normalized(), self.label.normalized())
     }
 
     pub fn read(address: u64, #[comptime] space: Space) -> Pair<F> {

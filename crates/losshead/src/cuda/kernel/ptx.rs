@@ -99,6 +99,31 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
+/// Starts to copy a `T` from global to shared memory, through no register. [`await_copies`] ends it.
+#[cube]
+pub fn start_copy<T: CubePrimitive>(from: u64, to: u64) {
+    if targets(80u32) {
+        let (scalar_bytes, lanes) = (T::Scalar::size().comptime(), T::vector_size().comptime());
+        let bytes = comptime![(scalar_bytes * lanes) as u32];
+        gpu_asm!(
+            "cp.async.ca.shared.global [{to}], [{from}], {bytes}, {read};",
+            to = in(_) by_value::<u64>(to),
+            from = in(_) by_value::<u64>(from),
+            read = in(_) by_value::<u32>(bytes.runtime())
+        );
+    } else {
+        store::<T>(to, load::<T>(from, Space::Global), Space::Shared);
+    }
+}
+
+/// Waits for all the copies that this unit has started.
+#[cube]
+pub fn await_copies() {
+    if targets(80u32) {
+        gpu_asm!("cp.async.wait_all;");
+    }
+}
+
 /// Starts to fetch the global memory round an address into L2.
 #[cube]
 pub fn prefetch(address: u64) {
@@ -189,6 +214,37 @@ pub fn exp2_approx(x: f32) -> f32 {
     let y: f32;
     gpu_asm!("ex2.approx.ftz.f32 {y}, {x};", y = out(_) y, x = in(_) by_value::<f32>(x), options(pure, nomem));
     y
+}
+
+/// `x * factor + addend`, clamped to [0, 1]. Subnormal numbers are kept.
+#[cube]
+pub fn fma_saturating(x: f32, factor: f32, addend: f32) -> f32 {
+    let y: f32;
+    gpu_asm!(
+        "fma.rn.sat.f32 {y}, {x}, {factor}, {addend};",
+        y = out(_) y,
+        x = in(_) by_value::<f32>(x),
+        factor = in(_) by_value::<f32>(factor),
+        addend = in(_) by_value::<f32>(addend),
+        options(pure, nomem)
+    );
+    y
+}
+
+/// The greater of `a` and `b` if `condition` holds, else `a`. Written as a `select`, it takes one instruction more.
+#[cube]
+pub fn max_if<F: Float>(a: F, b: F, condition: bool) -> F {
+    let bits = comptime![size_of::<F>() * 8];
+    let result: F;
+    gpu_asm!(
+        "{{ .reg .pred holds; setp.ne.u32 holds, {condition}, 0; .reg .f{bits} greater; mov.f{bits} greater, {a}; @holds max.f{bits} greater, greater, {b}; mov.f{bits} {result}, greater; }}",
+        result = out(_) result,
+        condition = in(_) by_value::<u32>(u32::cast_from(condition)),
+        a = in(_) by_value::<F>(a),
+        b = in(_) by_value::<F>(b),
+        options(pure, nomem)
+    );
+    result
 }
 
 /// `sum + addend` if `a < b`, else `sum`. Written as a `select`, it takes one instruction more.

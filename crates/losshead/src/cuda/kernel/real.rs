@@ -1,6 +1,6 @@
 //! The two types that kernels compute in.
 
-use super::ptx::exp2_approx;
+use super::ptx::{exp2_approx, fma_saturating};
 use crate::DType;
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -60,6 +60,18 @@ pub fn power_of_two<F: Real>(n: F) -> F {
     } else {
         let biased = i32::cast_from(n.max(F::new(-1023.0f32)).min(F::new(1024.0f32))) + 1023;
         F::reinterpret((biased as u64) << 52)
+    }
+}
+
+/// [`power_of_two`] for `n` of at most zero. In f32 it takes two plain instructions, and spares the slow unit.
+#[cube]
+pub fn power_of_two_from_bits<F: Real>(n: F) -> F {
+    if comptime![F::DTYPE == DType::F32] {
+        // The bits of the subnormal (n + 127) * 2^-149 are the biased exponent.
+        let (least, bias) = (f32::reinterpret(1u32.runtime()), f32::reinterpret(127u32.runtime()));
+        F::reinterpret(u32::reinterpret(fma_saturating(f32::cast_from(n), least, bias)) << 23)
+    } else {
+        power_of_two::<F>(n)
     }
 }
 
