@@ -101,13 +101,13 @@ impl Recipe {
         let sums_fit = kernels::posterior_shared_bytes(dtype.math(), widest) <= SHARED_LIMIT;
         let plane = PLANE as usize;
         let tiles = longest / plane + 1;
-        let sweep_tiles = tiles.min(kernels::temp("LH_TILES", knobs.most_tiles));
+        let sweep_tiles = tiles.min(knobs.most_tiles);
         let sizes = Sizes {
             chunks: frames.div_ceil(CHUNK) as u64,
             by_class: by_class.into(),
             sweep_tiles: sweep_tiles as u64,
             sweep_cubes: tiles.div_ceil(sweep_tiles) as u64,
-            posterior_units: (kernels::temp("LH_PLANES", posterior_planes(problem, widest)) * plane) as u64,
+            posterior_units: (posterior_planes(problem, widest) * plane) as u64,
             ..lattice_sizes(problem)
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };
@@ -139,9 +139,8 @@ impl Recipe {
         let shared_columns = if gradient && self.sums == Space::Shared { self.widest } else { 0 };
         // The last two may start early only because `rows` waits for all earlier work before it admits them.
         let follows_rows = rows > 0;
-        let sweeps_early = follows_rows && (self.knobs.sweeps_early != (kernels::temp("LH_FLAGS", 0) & 32 != 0));
-        let mut of_rows =
-            self.rows.launch(rows, softmax::REDUCTIONS)?.starting_early(kernels::temp("LH_FLAGS", 0) & 16 == 0);
+        let sweeps_early = follows_rows && self.knobs.sweeps_early;
+        let mut of_rows = self.rows.launch(rows, softmax::REDUCTIONS)?.starting_early(true);
         if sweeps_early {
             // A busy multiprocessor keeps its split between cache and shared memory, so ask for the sweep's.
             of_rows.shared_bytes = of_rows.shared_bytes.max(of_rows.threads * 48);
@@ -302,15 +301,6 @@ mod tests {
         let shapes = (0..1000).map(|n| [1 + n * 37 % 4000, 1 + n * 13 % 256, 5000, n * 7 % 1200]);
         let kernels: HashSet<_> = shapes.flat_map(|shape| recipe(DType::F32, shape).kernels()).collect();
         assert_eq!(kernels.len(), 5);
-    }
-
-    #[test]
-    #[ignore]
-    fn temp_dump() {
-        for (n, kernel) in recipe(DType::F32, [800, 32, 32, 200]).kernels().into_iter().enumerate().skip(1) {
-            let source = compile::source(kernel, 90).unwrap();
-            std::fs::write(format!("/tmp/w/d{n}.cu"), &source).unwrap();
-        }
     }
 
     #[test]

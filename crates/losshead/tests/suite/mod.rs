@@ -56,6 +56,7 @@ macro_rules! everywhere {
                 small_problems_match_the_reference,
                 every_width_of_row_matches_the_reference,
                 every_length_of_target_matches_the_reference,
+                wide_batches_of_long_targets_match_the_reference,
                 forward_backward_fused_and_easy_calls_give_the_same_bits,
             }
             ctc::special::{

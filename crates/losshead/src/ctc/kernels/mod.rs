@@ -5,7 +5,7 @@
 //! | [`starts`] | where each concatenated target starts | launch |
 //! | [`rows`] | softmax; the emissions that the lattice needs | frame of a sample |
 //! | [`sweep`] | both recurrences, keeping a checkpoint for each chunk | tile and direction |
-//! | [`posteriors`] | redoes a chunk from its checkpoints and subtracts the posteriors | chunk |
+//! | [`posteriors`] | [`replay`]s a chunk from its checkpoints and subtracts the posteriors | chunk |
 //!
 //! The first cube of [`posteriors`] writes the loss instead.
 //!
@@ -27,7 +27,6 @@ mod wide;
 pub use finish::Finding;
 pub use job::{Job, NO_POSITION, Part, Sample, Scratch, Sizes};
 pub use posteriors::{POSTERIOR_UNITS, posterior_shared_bytes};
-pub use recurrence::temp;
 pub use starts::STARTS_UNITS;
 pub use sweep::{sweep_shared_bytes, sweep_tiles};
 pub use tile::CHUNK;
@@ -77,14 +76,12 @@ impl Kernel for CtcKernel {
             Self::Rows(_) => MAX_CUBE as u32,
             Self::Sweep { math } => 2 * sweep_tiles(*math) as u32 * PLANE,
             // Claiming a larger cube caps the registers, so that four fit on a multiprocessor.
-            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * temp("LH_CAP", 16) as u32 / dtype.math().size() as u32,
+            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * 16 / dtype.math().size() as u32,
         }
     }
 
     fn blocks_at_once(&self) -> Option<u32> {
-        (matches!(self, Self::Sweep { .. })
-            || matches!(self, Self::Rows(it) if !it.has_vectors() && temp("LH_ROWCAP", 0) == 1))
-        .then_some(2)
+        matches!(self, Self::Sweep { .. }).then_some(2)
     }
 
     fn expand(&self, scope: &Scope, job: &JobExpand) {

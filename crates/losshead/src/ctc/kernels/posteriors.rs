@@ -64,12 +64,8 @@ pub fn posteriors<F: Real>(job: &Job, #[comptime] dtype: DType, #[comptime] spac
         }
         terminate!();
     }
-    let order = (CUBE_POS_X - 1) / job.part.count as u32;
-    let chunk = select(
-        comptime![crate::ctc::kernels::temp("LH_FLAGS", 0) & 8 == 0].runtime(),
-        job.sizes.chunks as u32 - 1 - order,
-        order,
-    );
+    // The last frames' gradient is the likeliest to be in cache still.
+    let chunk = job.sizes.chunks as u32 - 1 - (CUBE_POS_X - 1) / job.part.count as u32;
     let sample = job.sample_at(CUBE_POS_X - 1);
     if chunk >= sample.chunks() {
         terminate!();

@@ -16,9 +16,7 @@ use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
 /// Turns by which the exponents lead.
-pub fn lead() -> usize {
-    temp("LH_LEAD", 2)
-}
+pub const LEAD: usize = 2;
 
 /// The terms of a turn's two sums. The label's takes all three at once, since waiting for the blank's is slower.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,8 +36,13 @@ impl Term {
     }
 }
 
-pub fn temp(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+/// How a scale is made from an exponent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Powers {
+    /// Quickest for a plane that is alone on its scheduler.
+    FromBits,
+    /// Fewest instructions.
+    ByExponential,
 }
 
 /// One lane's way through a chunk. A *turn* counts frames in the order that they are met, and a
@@ -65,7 +68,7 @@ pub struct Recurrence<F: Real> {
     #[cube(comptime)]
     direction: Direction,
     #[cube(comptime)]
-    from_bits: usize,
+    powers: Powers,
 }
 
 #[cube]
@@ -74,7 +77,7 @@ impl<F: Real> Recurrence<F> {
         place: &Place,
         state: Pair<F>,
         #[comptime] direction: Direction,
-        #[comptime] from_bits: usize,
+        #[comptime] powers: Powers,
     ) -> Recurrence<F> {
         let (mut blank, mut label) = (Wides::<F>::new(comptime![CHUNK + 1]), Wides::<F>::new(comptime![CHUNK + 1]));
         blank.set(0usize, state.blank);
@@ -91,7 +94,7 @@ impl<F: Real> Recurrence<F> {
             skip_exponent: select(place.may_skip, F::new(0.0f32), constant::<F>(f64::NEG_INFINITY)),
             is_first: place.lane == comptime![direction.first_lane()],
             direction,
-            from_bits,
+            powers,
         }
     }
 
@@ -108,8 +111,8 @@ impl<F: Real> Recurrence<F> {
         if comptime![turn < CHUNK] {
             self.advance_exponents(label_emissions, turn);
         }
-        if comptime![turn >= lead()] {
-            self.advance_mantissas(label_emissions, comptime![turn - lead()]);
+        if comptime![turn >= LEAD] {
+            self.advance_mantissas(label_emissions, comptime![turn - LEAD]);
         }
     }
 
@@ -154,7 +157,7 @@ impl<F: Real> Recurrence<F> {
     }
 
     fn set_scale(&mut self, #[comptime] term: Term, #[comptime] turn: usize, exponent: F) {
-        self.scales[comptime![term.index(turn)]] = if comptime![(term as usize) < self.from_bits] {
+        self.scales[comptime![term.index(turn)]] = if comptime![self.powers == Powers::FromBits] {
             power_of_two_from_bits::<F>(exponent)
         } else {
             power_of_two::<F>(exponent)

@@ -4,8 +4,8 @@
 //! at the inverse of alpha's exponent. So it is a plain float, and a posterior is its product with a mantissa.
 
 use super::job::{Job, Sample};
-use super::recurrence::{Recurrence, Term, lead, temp};
-use super::tile::{CHUNK, Direction, Place, mailbox, read_steps};
+use super::recurrence::{LEAD, Powers, Recurrence, Term};
+use super::tile::{CHUNK, Direction, Place, mailbox};
 use super::wide::{Half, Wide, Wides, wide_bytes};
 use crate::cuda::kernel::ptx::{Lane, PLANE, Space, load, shuffle, store};
 use crate::cuda::kernel::real::{Real, constant};
@@ -28,8 +28,7 @@ pub fn replay<F: Real>(job: &Job, sample: &Sample, place: &Place, chunk: u32) ->
     let from_below = place.seam::<F>(job, sample, Direction::Forward, true).crossing::<F>(chunk);
     let alpha = place.checkpoints::<F>(job, sample, Direction::Forward).state::<F>(chunk);
     let mut emissions = Wides::<F>::new(CHUNK);
-    let track = Place::emissions::<F>(job, sample, 0u32, place.column);
-    read_steps::<F>(track.at(chunk), track.pitch, &mut emissions);
+    Place::emissions::<F>(job, sample, 0u32, place.column).read_steps::<F>(chunk, &mut emissions);
     let beta = place.checkpoints::<F>(job, sample, Direction::Backward).state::<F>(chunk + 1);
     let last_label = last_label::<F>(job, sample, place, chunk);
     let total = job.total::<F>(sample);
@@ -42,17 +41,16 @@ pub fn replay<F: Real>(job: &Job, sample: &Sample, place: &Place, chunk: u32) ->
     place.deliver::<F>(from_below, below);
     sync_plane();
 
-    let mut forward = Recurrence::<F>::new(place, alpha, Direction::Forward, comptime![temp("LH_RBITS", 0)]);
+    let mut forward = Recurrence::<F>::new(place, alpha, Direction::Forward, Powers::ByExponential);
     #[unroll]
-    for turn in 0..comptime![CHUNK + lead()] {
+    for turn in 0..CHUNK + LEAD {
         if comptime![turn % 2 == 0 && turn < CHUNK] {
             forward.collect(blanks, below, turn);
         }
         forward.advance(&emissions, turn);
-        if comptime![turn < CHUNK] {
-            if is_last_lane {
-                store::<F>(above + turn as u64 * size, forward.into_label.half(turn, Half::Exponent), Space::Shared);
-            }
+        if comptime![turn >= LEAD].runtime() && is_last_lane {
+            let step = comptime![turn.saturating_sub(LEAD)];
+            store::<F>(above + step as u64 * size, forward.into_label.half(step, Half::Exponent), Space::Shared);
         }
     }
 

@@ -76,10 +76,7 @@ pub fn rows<F: Real>(job: &Job, #[comptime] variant: RowVariant) {
             row_sum,
             blank_column: job.blank_column(&sample),
         };
-        if comptime![!variant.has_vectors()].runtime()
-            && job.by_class()
-            && comptime![crate::ctc::kernels::temp("LH_FLAGS", 0) & 64 == 0].runtime()
-        {
+        if comptime![!variant.has_vectors()].runtime() && job.by_class() {
             // A short row's loads all go at once.
             member.load::<F>(&input, 0u32, masked, &mut values);
             #[unroll]

@@ -67,6 +67,15 @@ impl Track {
         }
     }
 
+    /// Reads the emission of every step, on a track of the first step's.
+    pub fn read_steps<F: Real>(&self, chunk: u32, into: &mut Wides<F>) {
+        let first = self.at(chunk);
+        #[unroll]
+        for step in 0..CHUNK {
+            into.set(step, Wide::<F>::read(first + step as u64 * self.pitch as u64, Space::Global));
+        }
+    }
+
     /// What crosses a seam: zero if there is none. The sweep must have ended.
     pub fn crossing<F: Real>(&self, chunk: u32) -> Wide<F> {
         let mut value = Wide::<F>::zero();
@@ -83,15 +92,6 @@ impl Track {
             state = Pair::<F>::read(self.at(boundary), Space::Global);
         }
         state
-    }
-}
-
-/// Reads a chunk's value at every step, from the address of the first.
-#[cube]
-pub fn read_steps<F: Real>(first: u64, pitch: u32, into: &mut Wides<F>) {
-    #[unroll]
-    for step in 0..CHUNK {
-        into.set(step, Wide::<F>::read(first + step as u64 * pitch as u64, Space::Global));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::DType;
 use crate::ctc::range::{GREATEST_EMISSION_EXPONENT, ZERO_EXPONENT, split_log2_e};
-use crate::cuda::kernel::ptx::{Space, load, store};
+use crate::cuda::kernel::ptx::{Space, load, start_copy, store};
 use crate::cuda::kernel::real::{Real, constant, exp2, power_of_two};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -98,6 +98,11 @@ impl<F: Real> Wide<F> {
         let mut halves = Vector::<F, Const<2>>::new(self.mantissa);
         halves.insert(1usize, self.exponent);
         store::<Vector<F, Const<2>>>(address, halves, space);
+    }
+
+    /// From global to shared memory.
+    pub fn start_copy(from: u64, to: u64) {
+        start_copy::<Vector<F, Const<2>>>(from, to);
     }
 }
 

@@ -79,6 +79,13 @@ pub fn every_length_of_target_matches_the_reference(rig: &Rig) {
     }
 }
 
+/// On a GPU these put three and four tiles in a cube, with and without shared desks, and give a chunk one plane or two.
+pub fn wide_batches_of_long_targets_match_the_reference(rig: &Rig) {
+    for (shape, labels, spread) in [([150, 110, 32], 100, 1.0), ([120, 100, 33], 70, 30.0)] {
+        assert_matches(rig, &Case::random(2, shape, labels).scaled(spread));
+    }
+}
+
 pub fn forward_backward_fused_and_easy_calls_give_the_same_bits(rig: &Rig) {
     for_cases(rig, 40, cases(), |rig, case| {
         // The gradient's layout decides whether a GPU reads by vectors, and so the order of its sums.

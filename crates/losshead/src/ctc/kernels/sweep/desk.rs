@@ -1,10 +1,9 @@
 //! The shared memory through which the sweep's porters feed its walkers.
 
 use crate::DType;
-use crate::ctc::kernels::recurrence::temp;
-use crate::ctc::kernels::tile::{CHUNK, mailbox, mailbox_bytes};
-use crate::ctc::kernels::wide::{Half, Pair, Wide, Wides};
-use crate::cuda::kernel::ptx::{PLANE, Space, load, start_copy, store};
+use crate::ctc::kernels::tile::{mailbox, mailbox_bytes};
+use crate::ctc::kernels::wide::wide_bytes;
+use crate::cuda::kernel::ptx::PLANE;
 use crate::cuda::kernel::real::Real;
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -38,7 +37,7 @@ pub fn seam_mailbox<F: Real>(seat: u32, chunks_done: u32) -> u64 {
 #[expand(derive(Clone, Copy))]
 pub struct Desk {
     pub blanks: u64,
-    /// One column of `[step][mantissa, exponent][column]`. In f32 no two columns share a bank.
+    /// One column of `[step][column]`.
     column: u64,
 }
 
@@ -47,50 +46,10 @@ impl Desk {
     pub fn new<F: Real>(index: u32, column: u32) -> Desk {
         let blanks = mailbox::<F>(comptime![seam_mailboxes(F::DTYPE)] + index * DESK_MAILBOXES);
         let columns = blanks + comptime![mailbox_bytes(F::DTYPE) as u64];
-        Desk { blanks, column: columns + column as u64 * comptime![(size_of::<F>() * temp("LH_WIDTH", 1)) as u64] }
+        Desk { blanks, column: columns + column as u64 * wide_bytes::<F>() }
     }
 
-    fn at<F: Real>(&self, #[comptime] step: usize, #[comptime] half: Half) -> u64 {
-        self.column + comptime![((2 * step + half as usize) * PLANE as usize * size_of::<F>()) as u64]
-    }
-
-    /// Starts to copy a column's emissions here, given the first step's address and the bytes to each next.
-    pub fn fetch<F: Real>(&self, first: u64, pitch: u32) {
-        #[unroll]
-        for step in 0..CHUNK {
-            let from = first + step as u64 * pitch as u64;
-            if comptime![temp("LH_WIDTH", 1) == 1] {
-                start_copy::<F>(from, self.at::<F>(step, Half::Mantissa));
-                start_copy::<F>(from + comptime![size_of::<F>() as u64], self.at::<F>(step, Half::Exponent));
-            } else {
-                start_copy::<Vector<F, Const<2>>>(from, self.at::<F>(step, Half::Mantissa));
-            }
-        }
-    }
-
-    pub fn set_out<F: Real>(&self, labels: &Wides<F>) {
-        #[unroll]
-        for step in 0..CHUNK {
-            if comptime![temp("LH_WIDTH", 1) == 1] {
-                store::<F>(self.at::<F>(step, Half::Mantissa), labels.get(step).mantissa, Space::Shared);
-                store::<F>(self.at::<F>(step, Half::Exponent), labels.get(step).exponent, Space::Shared);
-            } else if comptime![temp("LH_WIDTH", 1) == 2] {
-                labels.get(step).write(self.at::<F>(step, Half::Mantissa), Space::Shared);
-            } else if comptime![step % 2 == 0] {
-                Pair::<F>::new(labels.get(step), labels.get(comptime![step + 1]))
-                    .write(self.at::<F>(step, Half::Mantissa), Space::Shared);
-            }
-        }
-    }
-
-    pub fn take<F: Real>(&self, #[comptime] step: usize, #[comptime] turn: usize, labels: &mut Wides<F>) {
-        if comptime![temp("LH_WIDTH", 1) == 1] {
-            let exponent = load::<F>(self.at::<F>(step, Half::Exponent), Space::Shared);
-            labels.set(step, Wide::<F>::new(load::<F>(self.at::<F>(step, Half::Mantissa), Space::Shared), exponent));
-        } else if comptime![temp("LH_WIDTH", 1) == 2] {
-            labels.set(step, Wide::<F>::read(self.at::<F>(step, Half::Mantissa), Space::Shared));
-        } else if comptime![turn % 2 == 0] {
-            labels.read_two(self.at::<F>(comptime![step & !1], Half::Mantissa), step);
-        }
+    pub fn label_at<F: Real>(&self, #[comptime] step: usize) -> u64 {
+        self.column + comptime![step as u64 * PLANE as u64] * wide_bytes::<F>()
     }
 }

@@ -48,9 +48,7 @@ pub fn sweep<F: Real>(job: &Job) {
             seat,
             tiles: tiles.min(sample.seams() + 1 - first_rank),
             chunks: sample.chunks(),
-            shares_desks: job.by_class()
-                && job.sizes.classes <= PLANE as u64
-                && comptime![crate::ctc::kernels::temp("LH_FLAGS", 0) & 1 == 0].runtime(),
+            shares_desks: job.by_class() && job.sizes.classes <= PLANE as u64,
         };
         if (cube / batch) & (directions - 1) == 0 {
             work::<F>(&crew, job, &sample, sample.seams() - rank, plane < tiles, Direction::Backward);

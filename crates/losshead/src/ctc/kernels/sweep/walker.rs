@@ -3,7 +3,7 @@
 use super::Crew;
 use super::desk::seam_mailbox;
 use crate::ctc::kernels::job::{Job, Sample};
-use crate::ctc::kernels::recurrence::{Recurrence, lead, temp};
+use crate::ctc::kernels::recurrence::{LEAD, Powers, Recurrence};
 use crate::ctc::kernels::tile::{CHUNK, Direction, Place};
 use crate::ctc::kernels::wide::{Pair, Wide, Wides, wide_bytes};
 use crate::cuda::kernel::ptx::{Lane, Space, shuffle};
@@ -12,10 +12,9 @@ use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
 
 /// Turns by which loads from the desk go ahead of their use.
-fn ahead_() -> usize {
-    temp("LH_AHEAD", 2)
-}
+const AHEAD: usize = 2;
 
+/// Takes a tile through a chunk in each tick, and keeps a checkpoint for each.
 #[cube]
 pub fn walk<F: Real>(crew: &Crew, job: &Job, sample: &Sample, place: &Place, #[comptime] direction: Direction) {
     let is_forward = comptime![direction == Direction::Forward];
@@ -34,22 +33,21 @@ pub fn walk<F: Real>(crew: &Crew, job: &Job, sample: &Sample, place: &Place, #[c
         if comptime![is_forward].runtime() && checkpoints.exists {
             before.write(checkpoint.address, Space::Global);
         }
-        let mut recurrence = Recurrence::<F>::new(place, before, direction, comptime![temp("LH_BITS", 5)]);
+        let mut recurrence = Recurrence::<F>::new(place, before, direction, Powers::FromBits);
         let mut labels = Wides::<F>::new(CHUNK);
         #[unroll]
-        for turn in 0..comptime![CHUNK + lead()] {
+        for turn in 0..CHUNK + LEAD {
             #[unroll]
-            for ahead in
-                comptime![if turn == 0 { 0 } else { turn + ahead_() }]..comptime![CHUNK.min(turn + ahead_() + 1)]
-            {
+            for ahead in comptime![if turn == 0 { 0 } else { turn + AHEAD }]..comptime![CHUNK.min(turn + AHEAD + 1)] {
                 if comptime![ahead % 2 == 0] {
                     recurrence.collect(desk.blanks, seam_mailbox::<F>(crew.seat, done), ahead);
                 }
-                desk.take::<F>(comptime![direction.step(ahead)], ahead, &mut labels);
+                let step = comptime![direction.step(ahead)];
+                labels.set(step, Wide::<F>::read(desk.label_at::<F>(step), Space::Shared));
             }
             recurrence.advance(&labels, turn);
-            if comptime![turn >= lead()] {
-                recurrence.post(place, seam_mailbox::<F>(crew.seat + 1, done), comptime![turn - lead()]);
+            if comptime![turn >= LEAD] {
+                recurrence.post(place, seam_mailbox::<F>(crew.seat + 1, done), comptime![turn - LEAD]);
             }
         }
         if comptime![!is_forward] {
