@@ -21,8 +21,8 @@ const FEW_TILES: usize = 128;
 /// Units that leave a large GPU about half empty.
 const ROOMY_UNITS: usize = 160 << 10;
 /// Planes of the posteriors that a large GPU holds at once, and the shared memory that it has for each.
-const RESIDENT_PLANES: usize = 132 * 16;
-const SHARED_PER_PLANE: usize = 12 << 10;
+const RESIDENT_PLANES: usize = 132 * 12;
+const SHARED_PER_PLANE: usize = 16 << 10;
 /// With more classes than this, a column for each is slow to fetch, and must be the much smaller table.
 const FEW_CLASSES: usize = 128;
 
@@ -73,13 +73,15 @@ impl fmt::Display for Knobs {
 }
 
 /// Each plane repeats some of a chunk's work, so a chunk gets several only if the GPU has room for all at once.
-fn posterior_planes(problem: &Problem, columns: usize) -> usize {
+fn posterior_planes(problem: &Problem, columns: usize, by_class: bool) -> usize {
     let plane = PLANE as usize;
     let for_speed = RESIDENT_PLANES / (problem.frames.div_ceil(CHUNK) * problem.batch).max(1);
     let for_shared_memory = kernels::posterior_shared_bytes(problem.dtype.math(), columns).div_ceil(SHARED_PER_PLANE);
     // The loss must not be the last thing done.
     let for_loss = problem.batch.div_ceil(4 * plane);
-    for_speed.max(for_shared_memory).max(for_loss).min(kernels::POSTERIOR_UNITS as usize / plane)
+    // A column for each position means scattered stores, and one plane alone would wait on each.
+    let for_stores = if by_class { 1 } else { 2 };
+    for_speed.max(for_stores).max(for_shared_memory).max(for_loss).min(kernels::POSTERIOR_UNITS as usize / plane)
 }
 
 /// All that planning decides. It needs no GPU.
@@ -107,7 +109,7 @@ impl Recipe {
             by_class: by_class.into(),
             sweep_tiles: sweep_tiles as u64,
             sweep_cubes: tiles.div_ceil(sweep_tiles) as u64,
-            posterior_units: (posterior_planes(problem, widest) * plane) as u64,
+            posterior_units: (posterior_planes(problem, widest, by_class) * plane) as u64,
             ..lattice_sizes(problem)
         };
         let sums = if sums_fit { Space::Shared } else { Space::Volatile };

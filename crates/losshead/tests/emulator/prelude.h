@@ -61,19 +61,6 @@ inline void setp_lt_f32(float a, float b, unsigned sum, unsigned addend, unsigne
 inline void setp_lt_f64(double a, double b, unsigned sum, unsigned addend, unsigned& y) { y = sum + (a < b) * addend; }
 template <class T> void setp_ne(unsigned condition, T a, T b, T& y) { y = condition ? max(a, b) : a; }
 inline void fma_rn_sat_f32(float x, float a, float b, float& y) { y = min(max(fma(x, a, b), 0.0f), 1.0f); }
-// A copy spoils its destination at once, and fills it only when it is waited for.
-static struct { struct { Address to, from; unsigned bytes; } each[64]; unsigned count; } copies[machine::MAX_THREADS];
-inline void cp_async_ca_shared_global(Address to, Address from, unsigned bytes) {
-  auto& own = copies[threadIdx.x];
-  own.each[own.count++] = {to, from, bytes};
-  memset(machine::shared(to, bytes), 0xff, bytes);
-}
-inline void cp_async_wait_all() {
-  for (auto& own = copies[threadIdx.x]; own.count;) {
-    auto [to, from, bytes] = own.each[--own.count];
-    memcpy(machine::shared(to, bytes), machine::global(from, bytes), bytes);
-  }
-}
 inline void prefetch_global_L2(Address at) { machine::global(at, 1); }
 inline void barrier_sync(unsigned threads) { machine::sync_some(threads); }
 inline void fence_acq_rel_gpu() {}

@@ -75,8 +75,8 @@ impl Kernel for CtcKernel {
             Self::Starts => STARTS_UNITS,
             Self::Rows(_) => MAX_CUBE as u32,
             Self::Sweep { math } => 2 * sweep_tiles(*math) as u32 * PLANE,
-            // Claiming a larger cube caps the registers, so that four fit on a multiprocessor.
-            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * 16 / dtype.math().size() as u32,
+            // Claiming a larger cube caps the registers, so that in f32 three fit on a multiprocessor.
+            Self::Posteriors { dtype, .. } => POSTERIOR_UNITS * 12 / dtype.math().size() as u32,
         }
     }
 

@@ -28,7 +28,8 @@ pub fn replay<F: Real>(job: &Job, sample: &Sample, place: &Place, chunk: u32) ->
     let from_below = place.seam::<F>(job, sample, Direction::Forward, true).crossing::<F>(chunk);
     let alpha = place.checkpoints::<F>(job, sample, Direction::Forward).state::<F>(chunk);
     let mut emissions = Wides::<F>::new(CHUNK);
-    Place::emissions::<F>(job, sample, 0u32, place.column).read_steps::<F>(chunk, &mut emissions);
+    let track = Place::emissions::<F>(job, sample, 0u32, place.column);
+    emissions.read_steps(track.at(chunk), track.pitch);
     let beta = place.checkpoints::<F>(job, sample, Direction::Backward).state::<F>(chunk + 1);
     let last_label = last_label::<F>(job, sample, place, chunk);
     let total = job.total::<F>(sample);

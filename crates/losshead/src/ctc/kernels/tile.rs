@@ -1,7 +1,7 @@
 //! A lane's place in the lattice, and what it fetches for a chunk.
 
 use super::job::{Job, Sample};
-use super::wide::{Pair, Wide, Wides, wide_bytes};
+use super::wide::{Pair, Wide, wide_bytes};
 use crate::DType;
 use crate::cuda::kernel::ptx::{PLANE, Space, shared_memory};
 use crate::cuda::kernel::real::Real;
@@ -64,15 +64,6 @@ impl Track {
             Cursor { address: self.first, stride }
         } else {
             Cursor { address: self.at(count - 1), stride: (-(stride as i64)) as u64 }
-        }
-    }
-
-    /// Reads the emission of every step, on a track of the first step's.
-    pub fn read_steps<F: Real>(&self, chunk: u32, into: &mut Wides<F>) {
-        let first = self.at(chunk);
-        #[unroll]
-        for step in 0..CHUNK {
-            into.set(step, Wide::<F>::read(first + step as u64 * self.pitch as u64, Space::Global));
         }
     }
 

@@ -1,8 +1,9 @@
 //! Probabilities with a float's precision at any magnitude. `ctc::range` has their limits.
 
+use super::tile::CHUNK;
 use crate::DType;
 use crate::ctc::range::{GREATEST_EMISSION_EXPONENT, ZERO_EXPONENT, split_log2_e};
-use crate::cuda::kernel::ptx::{Space, load, start_copy, store};
+use crate::cuda::kernel::ptx::{Space, load, store};
 use crate::cuda::kernel::real::{Real, constant, exp2, power_of_two};
 use cubecl_core as cubecl;
 use cubecl_core::prelude::*;
@@ -99,11 +100,6 @@ impl<F: Real> Wide<F> {
         halves.insert(1usize, self.exponent);
         store::<Vector<F, Const<2>>>(address, halves, space);
     }
-
-    /// From global to shared memory.
-    pub fn start_copy(from: u64, to: u64) {
-        start_copy::<Vector<F, Const<2>>>(from, to);
-    }
 }
 
 /// Two [`Wide`]s that move together, in one access if they fit.
@@ -187,6 +183,14 @@ impl<F: Real> Wides<F> {
             self.mantissas[index] = value;
         } else {
             self.exponents[index] = value;
+        }
+    }
+
+    /// Reads one for each step of a chunk from global memory, `pitch` bytes apart.
+    pub fn read_steps(&mut self, first: u64, pitch: u32) {
+        #[unroll]
+        for step in 0..CHUNK {
+            self.set(step, Wide::<F>::read(first + step as u64 * pitch as u64, Space::Global));
         }
     }
 

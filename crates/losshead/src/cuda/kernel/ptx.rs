@@ -99,31 +99,6 @@ pub fn store<T: CubePrimitive>(address: u64, value: T, #[comptime] space: Space)
     );
 }
 
-/// Starts to copy a `T` from global to shared memory, through no register. [`await_copies`] ends it.
-#[cube]
-pub fn start_copy<T: CubePrimitive>(from: u64, to: u64) {
-    if targets(80u32) {
-        let (scalar_bytes, lanes) = (T::Scalar::size().comptime(), T::vector_size().comptime());
-        let bytes = comptime![(scalar_bytes * lanes) as u32];
-        gpu_asm!(
-            "cp.async.ca.shared.global [{to}], [{from}], {bytes}, {read};",
-            to = in(_) by_value::<u64>(to),
-            from = in(_) by_value::<u64>(from),
-            read = in(_) by_value::<u32>(bytes.runtime())
-        );
-    } else {
-        store::<T>(to, load::<T>(from, Space::Global), Space::Shared);
-    }
-}
-
-/// Waits for all the copies that this unit has started.
-#[cube]
-pub fn await_copies() {
-    if targets(80u32) {
-        gpu_asm!("cp.async.wait_all;");
-    }
-}
-
 /// Starts to fetch the global memory round an address into L2.
 #[cube]
 pub fn prefetch(address: u64) {
