@@ -102,8 +102,8 @@ def main() -> None:
         found = [measure(problem, arguments.command, arguments.candle, arguments.device) for problem in problems]
         report(operation, found)
         rows += found
-    if arguments.json:
-        arguments.json.write_text(json.dumps(rows, indent=1))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def _apply(
     if len(shape) > 2:
         rows, target = rows.flatten(1, -2), target.flatten(1)
     losses = loss(rows, reduction, target, weight, *options)
-    return losses.view(shape) if reduction == "none" else losses
+    return losses.view(shape) if reduction == "none" and len(shape) != 1 else losses
 
 
 def cross_entropy(
